@@ -1,0 +1,1 @@
+"""Read users' files within limits, however their editors saved them."""

@@ -1,0 +1,1 @@
+"""One canonical form of vLLM's flags and variables, and their spellings."""

@@ -1,0 +1,58 @@
+"""vLLM's version numbers, and finding the vLLM that is installed."""
+
+import functools
+import glob
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+
+from vllm_tune.errors import UsageError
+
+Version = tuple[int, int, int]
+TABLES = Path(__file__).with_name("tables")
+
+
+def parse_version(text: str) -> Version | None:
+    """The release that `text` is or leads to; `0.32.0+cpu` and `v0.32` are 0.32.0."""
+    match = re.fullmatch(r"[vV]?(\d{1,4})\.(\d{1,4})(?:\.(\d{1,4}))?[\w.+-]*", text.strip())
+    return (int(match[1]), int(match[2]), int(match[3] or 0)) if match else None
+
+
+def require_version(text: str) -> Version:
+    if version := parse_version(text):
+        return version
+    raise UsageError(f"--vllm-version {text} is not a version", "Write it like 0.36.0.")
+
+
+def format_version(version: Version) -> str:
+    return ".".join(map(str, version))
+
+
+@functools.cache
+def known_releases() -> list[Version]:
+    return sorted(require_version(path.stem) for path in TABLES.glob("*.json"))
+
+
+@functools.cache
+def installed_metadata() -> Path | None:
+    """The dist-info of the `vllm` on PATH, else of the one beside us.
+
+    importlib.metadata sees only our own environment, and takes longer to
+    import than a whole conversion.
+    """
+    folders = [glob.escape(folder) for folder in sys.path if folder]
+    if executable := shutil.which("vllm"):
+        prefix = glob.escape(str(Path(executable).resolve().parent.parent))
+        folders.insert(0, f"{prefix}/lib/python3*/*-packages")
+    for folder in folders:
+        if found := glob.glob(os.path.join(folder, "vllm-[0-9]*.dist-info")):
+            return Path(max(found))
+    return None
+
+
+def default_version() -> str:
+    if metadata := installed_metadata():
+        return metadata.stem.removeprefix("vllm-").partition("+")[0]
+    return format_version(known_releases()[-1])
