@@ -1,0 +1,1 @@
+"""From a model's config.json and checkpoint size to its shape."""

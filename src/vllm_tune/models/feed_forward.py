@@ -1,0 +1,59 @@
+"""The dense and expert feed-forward blocks of each layer."""
+
+from vllm_tune.models.fields import Fields
+
+ACTIVATION_KEYS = ("mlp_hidden_act", "hidden_act", "activation_function", "activation")
+UNGATED_BY_DEFAULT = ("falcon", "gpt2", "bloom", "mpt", "t5", "opt")
+
+
+def is_gated(text: Fields) -> bool:
+    model_type = str(text.get("model_type"))
+    if text.get("hidden_activation") or model_type.startswith("gemma") or text.get("is_gated_act"):
+        return True
+    activation = next(filter(None, map(text.get, ACTIVATION_KEYS)), None)
+    if activation is None:
+        return model_type not in UNGATED_BY_DEFAULT
+    return not any(name in str(activation) for name in ("gelu", "relu", "xielu"))
+
+
+def mlp_size(text: Fields) -> int:
+    size = text.size("mlp", 4 * text.require("hidden"))
+    # The first Qwen counts the gate and up projections together.
+    return size // 2 if text.get("model_type") == "qwen" else size
+
+
+def expert_count(text: Fields) -> int:
+    return text.size("experts") if text.size("experts") > 1 else 0
+
+
+def has_experts(text: Fields, index: int) -> bool:
+    if not expert_count(text) or index < text.size("dense_prefix"):
+        return False
+    if index in (text.get("mlp_only_layers") or ()):
+        return False
+    if isinstance(frequency := text.get("moe_layer_freq"), list):
+        return bool(frequency[index])
+    if listed := text.get("moe_layers_enum"):
+        return str(index) in str(listed).split(",")
+    if period := text.size("expert_layer_period"):
+        return index % period == text.size("expert_layer_offset")
+    return (index + 1) % text.size("decoder_sparse_step interleave_moe_layer_step", 1) == 0
+
+
+def dense(text: Fields) -> dict[str, int]:
+    return {"mlp": (2 + is_gated(text)) * text.require("hidden") * mlp_size(text)}
+
+
+def experts(text: Fields) -> dict[str, int]:
+    hidden, size, count = text.require("hidden"), text.require("expert_size"), expert_count(text)
+    matrices = 2 + is_gated(text)
+    # Experts may work in a narrower space, between two shared projections.
+    latent = text.size("moe_latent_size routed_expert_hidden_size")
+    always_shares = bool(text.size("intermediate_size_mlp"))
+    shared = text.size("shared_size") or size * text.size("shared_experts", always_shares)
+    parameters = {
+        "experts": count * matrices * (latent or hidden) * size,
+        "shared": matrices * hidden * shared + 2 * hidden * latent,
+        "router": hidden * count,
+    }
+    return parameters | dense(text) if text.get("enable_moe_block") else parameters

@@ -1,0 +1,192 @@
+"""Which layers attend and which recur, and what each caches and weighs."""
+
+import re
+from collections.abc import Mapping
+
+from vllm_tune.errors import CannotEstimateError
+from vllm_tune.models.fields import Fields
+from vllm_tune.models.shape import Attention, Layer, Recurrent
+
+KINDS = {
+    "full_attention": "full",
+    "attention": "full",
+    "*": "full",
+    "deepseek_sparse_attention": "full",
+    "sliding_attention": "sliding",
+    "chunked_attention": "chunked",
+    "linear_attention": "recurrent",
+    "mamba": "recurrent",
+    "conv": "recurrent",
+    "M": "recurrent",
+    "moe": "moe",
+    "E": "moe",
+    "mlp": "mlp",
+    "-": "mlp",
+}
+# Keys that announce a cache layout which nothing here models.
+UNKNOWN_LAYOUTS = {
+    "compress_ratios": "compressed attention",
+    "compress_rates": "compressed attention",
+    "cross_attention_layers": "interleaved cross-attention",
+    "block_configs": "a different block in each layer",
+    "hybrid_layer_ids": "attention blocks shared between layers",
+    "layer_group_size": "grouped linear attention",
+    "sparse_attention_config": "block-sparse attention",
+    "cla_share_factor": "cross-layer attention",
+    "total_ut_steps": "looped layers",
+    "zero_expert_num": "shortcut-connected experts",
+}
+RECURRENT_KEY = re.compile(r"mamba|ssm|rwkv|lightning|recurrent|state_size|^linear_att|lru_width")
+# vLLM expands these models' latents and caches whole heads.
+EXPANDED_LATENTS = ("minicpm3",)
+
+
+def layer_kinds(text: Fields, count: int) -> list[str]:
+    """full, sliding, chunked, recurrent or parallel; moe or mlp for a layer with no mixer."""
+    for key, description in UNKNOWN_LAYOUTS.items():
+        if text.get(key) and text.get("use_cla") is not False:
+            raise CannotEstimateError(f"we do not model {description} ({key})")
+    if listed := listed_layers(text):
+        if unknown := sorted(set(map(str, listed)) - KINDS.keys()):
+            raise CannotEstimateError(f"we do not model layers of type {unknown[0]}")
+        kinds = [KINDS[name] for name in listed]
+        if not text.size("sliding_window"):
+            kinds = ["full" if kind == "sliding" else kind for kind in kinds]
+        return [kinds[index % len(kinds)] for index in range(count)]
+    return [_implied_kind(text, index) for index in range(count)]
+
+
+def listed_layers(text: Fields) -> list[str]:
+    keys = ("hybrid_override_pattern", "layers_block_type", "layer_types")
+    return list(next(filter(None, map(text.get, keys)), []))
+
+
+def _implied_kind(text: Fields, index: int) -> str:
+    if linear := text.section("linear_attn_config").get("kda_layers"):
+        return "recurrent" if index + 1 in linear else "full"
+    if period := text.size("attn_layer_period"):
+        return "full" if index % period == text.size("attn_layer_offset") else "recurrent"
+    if attending := text.get("attn_layer_indices") or text.get("full_attn_idxs"):
+        return "full" if index in attending else "recurrent"
+    if text.size("linear_num_value_heads"):
+        return "recurrent" if (index + 1) % text.size("full_attention_interval", 4) else "full"
+    if text.size("mamba_d_ssm"):
+        return "parallel"
+    if text.get("model_type") in ("mamba", "mamba2", "falcon_mamba"):
+        return "recurrent"
+    if any(map(RECURRENT_KEY.search, text.values)) or 0 in (text.get("attn_type_list") or ()):
+        raise CannotEstimateError("it has recurrent layers of a kind that we do not model")
+    if pattern := text.get("hybrid_layer_pattern"):
+        return "sliding" if pattern[index] else "full"
+    if text.size("attention_chunk_size"):
+        # Layers without RoPE attend globally.
+        has_rope = text.get("no_rope_layers") or [1, 1, 1, 0]
+        return "chunked" if has_rope[index % len(has_rope)] else "full"
+    if not has_window(text):
+        return "full"
+    if period := text.size("sliding_window_pattern"):
+        return "sliding" if (index + 1) % period else "full"
+    return "sliding" if index >= text.size("max_window_layers") else "full"
+
+
+def has_window(text: Fields) -> bool:
+    return bool(text.size("sliding_window")) and text.get("use_sliding_window") is not False
+
+
+def kv_heads(text: Fields) -> int:
+    if text.get("multi_query") and not text.get("new_decoder_architecture"):
+        return 1
+    return text.size("kv_heads", text.size("heads"))
+
+
+def head_size(text: Fields) -> int:
+    if text.size("kv_lora_rank"):
+        return text.size("kv_lora_rank") + text.size("qk_rope_head_dim")
+    return text.size("head_size", text.require("hidden") // text.size("heads", 1))
+
+
+def attention(text: Fields, kind: str) -> Layer:
+    if text.size("kv_lora_rank"):
+        return _latent_attention(text)
+    hidden, heads = text.require("hidden"), text.require("heads")
+    shared_heads, key = kv_heads(text), head_size(text)
+    if kind == "sliding":
+        shared_heads = text.size("swa_num_key_value_heads", shared_heads)
+        key = text.size("swa_head_dim", key)
+    else:
+        shared_heads = text.size("num_global_key_value_heads", shared_heads)
+        key = text.size("global_head_dim", key)
+    value = text.size("v_head_dim", key)
+    # The full-attention layers of gated-delta models project a gate beside each query.
+    query = key * (2 if text.size("linear_num_value_heads") else 1)
+    window = text.size("attention_chunk_size" if kind == "chunked" else "sliding_window")
+    cache = Attention(kind, shared_heads, key + value, 0 if kind == "full" else window)
+    parameters = {
+        "attention": hidden * heads * (query + value),
+        "key_value": hidden * shared_heads * (key + value),
+    }
+    return Layer((cache,), parameters)
+
+
+def _latent_attention(text: Fields) -> Layer:
+    hidden, heads = text.require("hidden"), text.require("heads")
+    rope, plain = text.size("qk_rope_head_dim"), text.require("qk_nope_head_dim")
+    value = text.size("v_head_dim", plain)
+    latent, query_latent = text.size("kv_lora_rank"), text.size("q_lora_rank")
+    index = text.size("index_head_dim")
+    indexer = index * (hidden + query_latent * text.size("index_n_heads"))
+    per_head = (query_latent or hidden) * (plain + rope) + latent * (plain + value) + value * hidden
+    parameters = {
+        "attention": heads * per_head,
+        "latent": hidden * (query_latent + latent + rope) + indexer,
+    }
+    if text.get("model_type") in EXPANDED_LATENTS:
+        return Layer((Attention("full", heads, 2 * (plain + rope)),), parameters)
+    # The index is fp8, with a float32 scale for every 128 elements.
+    cache = Attention("full", 1, latent + rope, is_latent=True, index_bytes=index + index // 32)
+    return Layer((cache,), parameters)
+
+
+def recurrent(text: Fields) -> Layer:
+    hidden = text.require("hidden")
+    if value_heads := text.size("linear_num_value_heads"):  # gated delta net
+        key, value = text.require("linear_key_head_dim"), text.require("linear_value_head_dim")
+        channels = 2 * key * text.require("linear_num_key_heads") + value * value_heads
+        wide = text.get("mamba_ssm_dtype") == "float32"
+        kernel = text.size("linear_conv_kernel_dim", 4)
+        state = Recurrent(channels, kernel, value_heads * key * value, wide)
+        return _layer(state, hidden * (channels + 2 * value_heads * (value + 1)))
+    if (delta := text.section("linear_attn_config")).values:  # Kimi delta attention
+        size = delta.require("head_dim")
+        inner = delta.require("num_heads") * size
+        state = Recurrent(3 * inner, delta.size("short_conv_kernel_size", 4), inner * size, True)
+        return _layer(state, hidden * inner * (5 if delta.get("use_full_rank_gate") else 4))
+    if kernel := text.size("conv_L_cache"):  # short convolution
+        return _layer(Recurrent(hidden, kernel, 0), 4 * hidden * hidden)
+    return _mamba(text, hidden)
+
+
+def _mamba(text: Fields, hidden: int) -> Layer:
+    size, kernel = text.require("state_size"), text.size("conv_kernel", 4)
+    inner = text.size("mamba_d_ssm") or text.size("mamba_heads") * text.size("mamba_head_size")
+    inner = inner or hidden * text.size("expand", 2)
+    if not (groups := text.size("mamba_groups")):
+        rank = text.size("mamba_dt_rank time_step_rank", hidden // 16)
+        return _layer(Recurrent(inner, kernel, inner * size), inner * (3 * hidden + 2 * rank))
+    default = "float32" if text.get("model_type") == "nemotron_h" else None
+    wide = text.get("mamba_ssm_cache_dtype", default) == "float32"
+    state = Recurrent(inner, kernel, inner * size, wide, groups, 2 * size)
+    return _layer(state, hidden * (3 * inner + 2 * groups * size + text.size("mamba_heads")))
+
+
+def _layer(state: Recurrent, parameters: int) -> Layer:
+    return Layer((state,), {"recurrent": parameters})
+
+
+def join(*parts: Layer | Mapping[str, int]) -> Layer:
+    layers = [part if isinstance(part, Layer) else Layer((), part) for part in parts]
+    parameters: dict[str, int] = {}
+    for layer in layers:
+        for name, count in layer.parameters.items():
+            parameters[name] = parameters.get(name, 0) + count
+    return Layer(tuple(cache for layer in layers for cache in layer.caches), parameters)

@@ -1,0 +1,111 @@
+"""What sizing needs to know about a model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+class Attention(NamedTuple):
+    # full, sliding, chunked or cross.
+    kind: str
+    kv_heads: int
+    # Elements that one head caches for one token: the key and the value, or MLA's latent.
+    width: int
+    window: int = 0
+    is_latent: bool = False
+    # Bytes a token for the index of sparse attention.
+    index_bytes: int = 0
+
+
+class Recurrent(NamedTuple):
+    """The fixed state that a Mamba or linear-attention layer keeps for each request."""
+
+    conv_channels: int
+    conv_kernel: int
+    state_elements: int
+    state_is_float32: bool = False
+    # Mamba-2's groups are copied to the ranks that share them.
+    groups: int = 0
+    group_channels: int = 0
+
+
+class Layer(NamedTuple):
+    caches: tuple[Attention | Recurrent, ...]
+    # By part: attention, key_value, latent, recurrent, mlp, shared, experts, router.
+    parameters: Mapping[str, int]
+
+
+class Format(NamedTuple):
+    """How a quantized part is stored."""
+
+    # Including scales and zero points.
+    bits: float
+    # Shards must be whole multiples of this many rows or columns.
+    block: int = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Quantization:
+    method: str
+    default: Format | None
+    # By (layer or None, part); a None format stays in the model's dtype.
+    exceptions: Mapping[tuple[int | None, str], Format | None]
+    fp8_cache: bool = False
+
+    def format_of(self, layer: int | None, part: str) -> Format | None:
+        if part in ("router", "embedding"):
+            return None
+        default = None if part in ("head", "encoder") else self.default
+        return self.exceptions.get((layer, part), self.exceptions.get((None, part), default))
+
+
+# Compared by identity, so that the engine can cache its sums for each model.
+@dataclass(frozen=True, eq=False)
+class ModelShape:
+    model_type: str
+    architecture: str
+    layers: tuple[Layer, ...]
+    attention_heads: int
+    kv_heads: int
+    head_size: int
+    hidden_size: int
+    vocab_size: int
+    # The checkpoint's dtype; None when its config does not say.
+    dtype: str | None
+    # The smallest length that the config names, and its RoPE settings. vLLM's own
+    # limit follows from them by a rule that depends on the release.
+    position_limit: int | None
+    rope: tuple[Mapping[str, Any], ...] = ()
+    mlp_size: int = 0
+    experts: int = 0
+    experts_per_token: int = 0
+    expert_size: int = 0
+    is_gated: bool = True
+    embedding_parameters: int = 0
+    head_parameters: int = 0
+    # Vision and audio towers, or the encoder of an encoder-decoder.
+    encoder_parameters: int = 0
+    # The size of an item that must be prefilled in one step; 0 if it can be split.
+    image_tokens: int = 0
+    video_tokens: int = 0
+    # Multi-token-prediction layers, which load only for speculative decoding.
+    draft_layers: int = 0
+    is_pooling: bool = False
+    is_bidirectional: bool = False
+    is_encoder_decoder: bool = False
+    quantization: Quantization | None = None
+    checkpoint_bytes: int | None = None
+    # Why no memory estimate is possible, though the head counts are known.
+    unknown_layout: str | None = None
+
+    @property
+    def caches(self) -> set[Attention | Recurrent]:
+        return {cache for layer in self.layers for cache in layer.caches}
+
+    @property
+    def has_recurrent_state(self) -> bool:
+        return any(isinstance(cache, Recurrent) for cache in self.caches)
+
+    @property
+    def uses_mla(self) -> bool:
+        return any(isinstance(cache, Attention) and cache.is_latent for cache in self.caches)

@@ -1,0 +1,1 @@
+"""Everything that a conversion can start from."""
