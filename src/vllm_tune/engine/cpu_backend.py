@@ -1,0 +1,93 @@
+"""Where the CPU back end puts its ranks, and how much memory they take."""
+
+import math
+from collections import Counter
+
+from vllm_tune.engine import behaviour
+from vllm_tune.engine.budget import Budget
+from vllm_tune.engine.defaults import Effective, resolve
+from vllm_tune.engine.facts import Facts
+from vllm_tune.host.facts import Host, NumaNode
+from vllm_tune.models.shape import ModelShape
+from vllm_tune.settings.config import Config
+from vllm_tune.settings.ranks import BIND, Layout, bound_cpus, local_ranks
+from vllm_tune.units import GIB, MIB
+
+RESERVED_CORES = "VLLM_CPU_NUM_OF_RESERVED_CPU"
+# Resident sizes on vLLM 0.32.0: a worker without its weights, and what compiling adds.
+WORKER_BYTES = 620 * MIB
+COMPILER_BYTES = 240 * MIB
+# The API server and the engine core each live outside the workers' fraction.
+HELPER_PROCESS_BYTES = 800 * MIB
+UNCERTAINTY_BYTES = 400 * MIB
+
+
+def auto_nodes(config: Config, host: Host, facts: Facts) -> list[NumaNode]:
+    """The node that automatic binding gives each rank; fewer when it runs out of nodes."""
+    nodes, ranks = list(host.memory_nodes), local_ranks(config)
+    if config.env.get("VLLM_CPU_SIM_MULTI_NUMA", "0") != "0":
+        return nodes[:1] * ranks
+    if visible := config.env.get("CPU_VISIBLE_MEMORY_NODES"):
+        nodes = [
+            node for id_ in visible.split(",") for node in nodes if str(node.id) == id_.strip()
+        ]
+    if facts.version >= behaviour.AUTO_BINDING_SPREADS_REPLICAS:
+        return nodes[:ranks]
+    per_replica = min(Layout.of(config).replica_ranks, ranks)
+    return nodes[:per_replica] * (ranks // per_replica)
+
+
+def rank_nodes(config: Config, host: Host, facts: Facts) -> list[NumaNode]:
+    """The node that each rank allocates on: always that of its first CPU."""
+    if config.env.get(BIND, "auto") == "auto":
+        return auto_nodes(config, host, facts)
+    try:
+        groups = bound_cpus(config) or [host.allowed_cpus] * local_ranks(config)
+    except ValueError:
+        return []
+    return [
+        next((node for node in host.memory_nodes if cpus[0] in node.cpus), host.memory_nodes[0])
+        for cpus in groups
+        if cpus and host.memory_nodes
+    ]
+
+
+def visible_memory(node: NumaNode, host: Host) -> int:
+    """What vLLM applies the fraction to. A limit stands in for the node, undivided."""
+    limit = None if host.memory_limit_is_nested else host.memory_limit_bytes
+    return min(node.memory_bytes, limit or node.memory_bytes)
+
+
+def front_end_bytes(config: Config, effective: Effective) -> int:
+    replicas = max(local_ranks(config) // effective.layout.replica_ranks, 1)
+    coordinator = effective.layout.dp > 1
+    return HELPER_PROCESS_BYTES * (effective.api_servers + replicas + coordinator)
+
+
+def step_bytes(model: ModelShape | None, effective: Effective) -> int:
+    """What a full step allocates for a moment, above the rank's reserved share."""
+    if not model:
+        return GIB // 2
+    width = 3 * model.mlp_size // effective.layout.tp + 3 * model.hidden_size
+    logits = effective.max_num_seqs * model.vocab_size * 4
+    return effective.max_num_batched_tokens * width * effective.dtype_bytes + logits
+
+
+def cpu_budget(node: NumaNode, host: Host, effective: Effective, weights: int) -> Budget:
+    total = visible_memory(node, host)
+    runtime = WORKER_BYTES + COMPILER_BYTES * bool(effective.optimization_level)
+    cache = effective.cache_bytes or math.ceil(total * effective.fraction) - weights - runtime
+    uncertainty = 0 if effective.cache_bytes else UNCERTAINTY_BYTES + weights // 20
+    return Budget(total, weights, 0, runtime, 0, cache, uncertainty)
+
+
+def reserved_by_node(config: Config, host: Host, facts: Facts, resident_bytes: int) -> Counter[int]:
+    """The memory that the ranks take from each node, by node id."""
+    effective = resolve(config, facts)
+    reserved: Counter[int] = Counter()
+    for node in rank_nodes(config, host, facts):
+        share = math.ceil(visible_memory(node, host) * effective.fraction)
+        reserved[node.id] += (
+            resident_bytes + effective.cache_bytes if effective.cache_bytes else share
+        )
+    return reserved

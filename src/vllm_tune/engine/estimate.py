@@ -1,0 +1,212 @@
+"""Predict the memory budget and KV capacity that a config will get."""
+
+import contextlib
+from dataclasses import dataclass, replace
+
+from vllm_tune.engine import behaviour, weights
+from vllm_tune.engine.budget import Budget, Failure
+from vllm_tune.engine.cpu_backend import cpu_budget, rank_nodes
+from vllm_tune.engine.defaults import LENGTH, Effective, resolve
+from vllm_tune.engine.facts import Facts
+from vllm_tune.engine.gpu_memory import FITTED, Overheads, gpu_budget
+from vllm_tune.engine.kv_cache import CacheLayout, lay_out
+from vllm_tune.engine.layout import stage_layers
+from vllm_tune.errors import CannotEstimateError
+from vllm_tune.models.shape import Attention, Format, ModelShape, Quantization, Recurrent
+from vllm_tune.settings.config import Config
+from vllm_tune.units import GIB, gib
+
+# `--quantization` methods that convert a 16-bit checkpoint as it loads.
+ON_LOAD = {
+    name: Quantization(name, Format(bits), {})
+    for name, bits in {
+        "fp8": 8,
+        "fp8_per_tensor": 8,
+        "fp8_per_block": 8,
+        "bitsandbytes": 4.13,
+    }.items()
+}
+DRAFTS_WITHOUT_WEIGHTS = ("ngram", "ngram_gpu", "suffix")
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The figures of the rank with the least room, which sets the size of every cache."""
+
+    effective: Effective
+    budget: Budget
+    cache: CacheLayout
+    blocks: int
+    # The blocks that vLLM's start-up check counts.
+    usable_blocks: int
+
+    @property
+    def max_concurrency(self) -> float:
+        per_request = self.cache.request_blocks(self.effective.max_model_len)
+        return self.blocks / per_request if per_request else 0.0
+
+    @property
+    def kv_cache_tokens(self) -> int:
+        return int(self.max_concurrency * self.effective.max_model_len)
+
+    @property
+    def spare_bytes(self) -> int:
+        """What is left of the cache after one request of the full length."""
+        needed = self.cache.request_blocks(self.effective.max_model_len)
+        held_back = self.blocks - self.usable_blocks
+        return self.budget.kv_cache_bytes - (needed + held_back) * self.cache.block_bytes
+
+    @property
+    def sure_blocks(self) -> int:
+        """The blocks that remain if the prediction is off by its whole uncertainty."""
+        doubtful = self.budget.uncertainty_bytes // max(self.cache.block_bytes, 1)
+        return max(self.usable_blocks - doubtful, 0)
+
+    @property
+    def longest_context(self) -> int:
+        return self.cache.longest_request(self.usable_blocks, self.effective.max_model_len)
+
+    @property
+    def needs_a_block_per_sequence(self) -> bool:
+        has_state = any(group.kind == "state" for group in self.cache.groups)
+        return has_state and bool(self.effective.capture_sizes)
+
+    def requests_held(self, length: int) -> int | None:
+        """Requests of this length that one replica's cache holds; None without a cache."""
+        per_request = self.cache.request_blocks(length, tokens_in_flight=1)
+        return max(self.blocks - 1, 0) // per_request if per_request else None
+
+    @property
+    def failure(self) -> Failure | None:
+        budget, effective = self.budget, self.effective
+        if budget.failure:
+            return budget.failure
+        if budget.kv_cache_bytes <= 0 or (self.cache.groups and self.usable_blocks <= 0):
+            return Failure(
+                "no-memory-for-cache",
+                f"each rank needs {gib(budget.weights_bytes)} for weights and has "
+                f"{gib(budget.total_bytes * effective.fraction)} of {gib(budget.total_bytes)}; "
+                f"with overheads that leaves {gib(budget.kv_cache_bytes)} for the KV cache",
+            )
+        if self.spare_bytes < 0:
+            needed = budget.kv_cache_bytes - self.spare_bytes
+            return Failure(
+                "context-exceeds-cache",
+                f"a context of {effective.max_model_len:,} tokens needs {gib(needed)} of KV cache "
+                f"on each rank, and {gib(budget.kv_cache_bytes)} is left, "
+                f"enough for {self.longest_context:,}",
+            )
+        if self.needs_a_block_per_sequence and effective.max_num_seqs > self.blocks:
+            return Failure(
+                "too-few-mamba-blocks",
+                f"max-num-seqs is {effective.max_num_seqs:,}, "
+                f"and the cache has only {self.blocks:,} Mamba blocks",
+            )
+        return None
+
+    @property
+    def holds_context(self) -> bool:
+        """Whether one full request fits even if the prediction is off."""
+        return self.spare_bytes >= self.budget.uncertainty_bytes
+
+    @property
+    def verdict(self) -> str:
+        if self.failure:
+            return "does not fit"
+        return "fits" if self.holds_context and not self.budget.warm_up_is_tight else "tight"
+
+
+def estimate(config: Config, facts: Facts, terms: Overheads = FITTED) -> Estimate:
+    model = facts.model
+    if not model or model.unknown_layout:
+        raise CannotEstimateError(model and model.unknown_layout or "the model's shape is unknown")
+    effective = resolve(config, facts)
+    if effective.layout.pp > len(model.layers):
+        raise CannotEstimateError("there are more pipeline stages than layers")
+    stages = [
+        _stage(config, facts, model, effective, index, layers, terms)
+        for index, layers in enumerate(stage_layers(len(model.layers), config))
+    ]
+    found = min(stages, key=lambda s: (not s.budget.failure, s.max_concurrency, s.spare_bytes))
+    if config.flags.get(LENGTH) == "auto" and found.cache.groups and found.longest_context:
+        effective = replace(effective, max_model_len=found.longest_context)
+        return replace(found, effective=effective)
+    return found
+
+
+def try_estimate(config: Config, facts: Facts) -> Estimate | None:
+    with contextlib.suppress(CannotEstimateError):
+        return estimate(config, facts)
+    return None
+
+
+def _stage(
+    config: Config,
+    facts: Facts,
+    model: ModelShape,
+    effective: Effective,
+    index: int,
+    layers: range,
+    terms: Overheads,
+) -> Estimate:
+    layout = effective.layout
+    loading = weights.Loading(
+        layout,
+        effective.dtype_bytes,
+        model.quantization or ON_LOAD.get(config.text("quantization")),
+        config.switch("enable-expert-parallel"),
+        effective.loads_encoders,
+    )
+    weight_bytes = weights.rank_bytes(model, loading, layers)
+    caches = [cache for layer in layers for cache in model.layers[layer].caches]
+    if index == layout.pp - 1:
+        draft_bytes, draft_caches = _draft(config, facts, model, loading)
+        weight_bytes, caches = weight_bytes + draft_bytes, caches + draft_caches
+
+    def in_stage(rank: int) -> bool:
+        return rank // layout.tp % layout.pp == index
+
+    if host := facts.cpu_host:
+        nodes = rank_nodes(config, host, facts) or host.memory_nodes[:1]
+        own_nodes = {node for rank, node in enumerate(nodes) if in_stage(rank)} or nodes
+        budgets = [cpu_budget(node, host, effective, weight_bytes) for node in own_nodes]
+    elif facts.on_gpus:
+        offloaded = config.flags.get("cpu-offload-gb")
+        weight_bytes -= min(int(offloaded * GIB), weight_bytes) if type(offloaded) is float else 0
+        gpus = facts.visible_gpus(config)[: layout.ranks] or facts.gpus
+        own_gpus = {gpu for rank, gpu in enumerate(gpus) if in_stage(rank)} or set(gpus)
+        budgets = [
+            gpu_budget(gpu, facts, model, effective, weight_bytes, len(layers), terms)
+            for gpu in own_gpus
+        ]
+    else:
+        budgets = []
+    if not budgets:
+        raise CannotEstimateError("we have no memory model for this target")
+    budget = min(budgets, key=lambda b: (not b.failure, b.kv_cache_bytes))
+    cache = lay_out(caches, config, effective)
+    if override := config.count("num-gpu-blocks-override"):
+        budget = budget._replace(kv_cache_bytes=override * cache.block_bytes, uncertainty_bytes=0)
+    blocks = max(budget.kv_cache_bytes, 0) // cache.block_bytes if cache.block_bytes else 0
+    null_blocks = blocks > 0 and facts.version >= behaviour.NULL_BLOCK_RESERVED
+    return Estimate(effective, budget, cache, blocks, blocks - null_blocks)
+
+
+def _draft(
+    config: Config, facts: Facts, model: ModelShape, loading: weights.Loading
+) -> tuple[int, list[Attention | Recurrent]]:
+    """The weights and caches that speculative decoding adds."""
+    speculation = config.mapping("speculative-config")
+    method = str(speculation.get("method") or config.text("spec-method"))
+    if not (speculation or method) or method in DRAFTS_WITHOUT_WEIGHTS:
+        return 0, []
+    if draft := facts.draft:
+        own = loading._replace(quantization=draft.quantization)
+        caches = [cache for layer in draft.layers for cache in layer.caches]
+        return weights.rank_bytes(draft, own, range(len(draft.layers))), caches
+    if "mtp" not in method and "eagle" not in method:
+        raise CannotEstimateError("the draft model's shape is unknown")
+    # An MTP or EAGLE head is one more attention layer like the target's last.
+    attending = [layer for layer in model.layers if any(type(c) is Attention for c in layer.caches)]
+    size = weights.layer_bytes(model, loading, [len(model.layers) - 1])
+    return round(size), list(attending[-1].caches if attending else ())
