@@ -36,6 +36,15 @@ class Workload:
         latency_ms = (self.ttft_sla_ms or 0) + tokens * (self.tpot_sla_ms or TYPICAL_TPOT_MS)
         return math.ceil(self.target_qps * latency_ms / 1000)
 
+    def step_tokens(self, replicas: int) -> float:
+        """The average tokens in one step of a replica: its decodes, and the prompts that arrive."""
+        if not self.in_flight:
+            return math.inf
+        prompt_share = (self.input_tokens or TYPICAL_INPUT_TOKENS) / (
+            self.output_tokens or TYPICAL_OUTPUT_TOKENS
+        )
+        return max(self.in_flight / replicas, 1) * (1 + prompt_share)
+
     def options(self) -> list[str]:
         """The command-line options that state this workload."""
         stated = {name: value for name, value in vars(self).items() if value is not None}

@@ -134,9 +134,12 @@ def _kv_store(rendering: Document, recipe: Recipe) -> Recipe:
     servers = []
     for number in range(1, max(rendering.number("instances", 64), 1) + 1):
         name = f"instance-{number}"
+        # The rendering shows the first instance; each other one gathers at its own address.
+        shown, own = (placeholder(f"VLLM_INSTANCE_{n}") for n in (1, number))
         for rank, server in [(0, first), *workers]:
             servers.append(
                 server._replace(
+                    argv=tuple(word.replace(shown, own) for word in server.argv),
                     name=f"{name}-worker-{rank}" if rank else name,
                     group=name,
                     machine=f"instance {number}, node {rank + 1}",

@@ -1,0 +1,75 @@
+"""The `vllm-tune` command."""
+
+import argparse
+import importlib
+import io
+import os
+import sys
+from collections.abc import Container, Sequence
+
+from vllm_tune import __version__
+from vllm_tune.cli import console
+from vllm_tune.errors import TuneError
+
+# Each has a module of the same name, with `configure(parser)` and `run(args)`.
+COMMANDS = {
+    "convert": "turn a recipe into config.yml and env.sh",
+    "serve": "convert, then start vLLM on the result",
+    "recipes": "search, show or mirror the recipe catalogue",
+    "detect": "show or save this host's facts",
+    "explain": "predict a config's memory, KV capacity and real defaults",
+    "check": "lint configs and their env.sh",
+    "doctor": "name a server's binding limit from its log and metrics",
+    "sweep": "find a faster config by measuring real servers",
+    "completion": "print a shell completion script",
+}
+EXAMPLE = """example:
+  vllm-tune convert smollm2-cpu --detect-hardware
+  source env.sh && vllm serve --config config.yml"""
+INTERRUPTED = 130
+
+
+def build_parser(loaded: Container[str] = COMMANDS) -> argparse.ArgumentParser:
+    """Only the `loaded` commands are imported and given their options."""
+    raw = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(
+        "vllm-tune",
+        description="Configs for vLLM that start the first time, run fast and explain themselves.",
+        epilog=EXAMPLE,
+        formatter_class=raw,
+    )
+    parser.add_argument("--version", action="version", version=f"vllm-tune {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, formatter_class=raw)
+        if name in loaded:
+            module = importlib.import_module(f"vllm_tune.cli.{name}")
+            command.description, _, command.epilog = (module.__doc__ or "").partition("\n\n")
+            command.usage = getattr(module, "USAGE", None)
+            module.configure(command)
+            command.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = sys.argv[1:] if argv is None else argv
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
+    args = build_parser(words[:1]).parse_args(words)
+    try:
+        status: int = args.run(args)
+        sys.stdout.flush()
+        return status
+    except TuneError as error:
+        console.report(error)
+        if getattr(args, "format", None) == "json":
+            console.print_json(
+                {"error": {"code": error.code, "message": error.cause, "fix": error.next_step}}
+            )
+        return error.exit_code
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1

@@ -1,0 +1,36 @@
+"""Write deployments' files, unless that would lose someone's work."""
+
+import os
+from collections.abc import Sequence
+
+from vllm_tune.cli.deployments import Deployment
+from vllm_tune.errors import TuneError
+from vllm_tune.output.compare import Change, compare, options_to_keep
+from vllm_tune.output.writer import locked, write_all
+
+LONGEST_DIFF_LINES = 60
+
+
+def pending_changes(deployments: Sequence[Deployment]) -> list[tuple[Deployment, Change]]:
+    return [(d, change) for d in deployments for change in compare(d.files, d.folder)]
+
+
+def save(deployments: Sequence[Deployment], force: bool) -> list[Change]:
+    """Returns what changed on disk."""
+    with locked(path for deployment in deployments for path in deployment.paths.values()):
+        pending = pending_changes(deployments)
+        if refusals := [_refusal(*item) for item in pending if not force and item[1].objection]:
+            raise TuneError(
+                "\n".join(refusals), "Nothing was written. Use --force to overwrite.", "edited-file"
+            )
+        write_all({change.path: change.new for _, change in pending})
+    return [change for _, change in pending]
+
+
+def _refusal(deployment: Deployment, change: Change) -> str:
+    lines = [f"{change.path} {change.objection}", *change.diff().splitlines()[:LONGEST_DIFF_LINES]]
+    name = next(name for name, path in deployment.paths.items() if path == change.path)
+    if os.path.basename(name) in ("config.yml", "env.sh"):
+        options = options_to_keep(change, name.endswith(".sh"), deployment.plan.table)
+        lines += [f"To keep its values, add: {' '.join(options)}"] * bool(options)
+    return "\n".join(lines)

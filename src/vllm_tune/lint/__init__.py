@@ -1,0 +1,1 @@
+"""Find configs in a repository, check them, and apply the certain repairs."""

@@ -1,0 +1,1 @@
+"""Render a plan as files, and write all of them or none."""

@@ -1,0 +1,1 @@
+"""Facts, then policies, then rules: the one pipeline behind every command."""

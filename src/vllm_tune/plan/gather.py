@@ -1,0 +1,96 @@
+"""Gather the facts that policies and rules decide on."""
+
+import contextlib
+import functools
+import json
+from collections.abc import Callable
+
+from vllm_tune.engine.facts import GPU_PLATFORMS, Facts
+from vllm_tune.errors import CannotEstimateError, CannotRunError
+from vllm_tune.host.accelerators import accelerator_of, platform_of
+from vllm_tune.host.facts import Accelerator
+from vllm_tune.models import locate
+from vllm_tune.models.reader import ModelFiles, read_shape
+from vllm_tune.models.shape import ModelShape
+from vllm_tune.plan.request import Target
+from vllm_tune.recipes import bundled
+from vllm_tune.recipes.recipe import Recipe
+from vllm_tune.settings.config import Config, Origin
+from vllm_tune.settings.placeholders import unmark
+
+OnUnknown = Callable[[CannotEstimateError], None]
+
+
+def gather(config: Config, recipe: Recipe, target: Target, on_unknown: OnUnknown) -> Facts:
+    """`on_unknown` hears why the model cannot be sized. It may raise."""
+    platform, gpus = _hardware(recipe, target)
+    model = draft = None
+    if target.has_hardware or target.model_config:
+        try:
+            model = _model(config, recipe, target)
+            if model.unknown_layout:
+                raise CannotEstimateError(model.unknown_layout)
+        except CannotEstimateError as error:
+            name = unmark(config.text("model", "the model"))
+            on_unknown(CannotEstimateError(f"{name}: {error.cause}", error.next_step))
+        speculation = config.mapping("speculative-config")
+        if speculation.get("method") in (None, "draft_model") and speculation.get("model"):
+            with contextlib.suppress(CannotEstimateError):
+                draft = _load(str(speculation["model"]), None, None, "{}", target.online)
+    return Facts(
+        target.table.version,
+        platform,
+        target.host,
+        gpus,
+        model,
+        draft,
+        target.workload,
+        target.has_hardware,
+    )
+
+
+def _hardware(recipe: Recipe, target: Target) -> tuple[str | None, tuple[Accelerator, ...]]:
+    meant = platform_of(recipe.hardware)
+    if meant in ("tpu", "npu") or not target.has_hardware:
+        labelled = accelerator_of(recipe.hardware)
+        return meant, (labelled,) if labelled else ()
+    gpus = target.gpus or (target.host.accelerators if target.host and meant != "cpu" else ())
+    found = gpus[0].platform if gpus else "cpu"
+    if meant in GPU_PLATFORMS and found != meant:
+        raise CannotRunError(
+            f"the recipe is for {recipe.hardware}, and the target has "
+            + (gpus[0].name if gpus else "no GPU"),
+            "Choose a recipe for this hardware, or name the real target with --gpu or --host-file.",
+            "wrong-hardware",
+        )
+    return found, gpus
+
+
+def _model(config: Config, recipe: Recipe, target: Target) -> ModelShape:
+    name = config.text("hf-config-path") or config.text("model")
+    overrides = json.dumps(config.mapping("hf-overrides"), default=str)
+    revision = config.text("revision") or None
+    is_borrowed = config.origin("model") is Origin.USER or "hf-config-path" in config.flags
+    if recipe.model_config and not (target.model_config or is_borrowed or revision):
+        return _carried(json.dumps(recipe.model_config), recipe.checkpoint_bytes, overrides)
+    return _load(name, revision, target.model_config, overrides, target.online)
+
+
+@functools.lru_cache(maxsize=256)
+def _carried(model_config: str, checkpoint_bytes: int | None, overrides: str) -> ModelShape:
+    files = ModelFiles(json.loads(model_config), checkpoint_bytes=checkpoint_bytes)
+    return read_shape(files, json.loads(overrides))
+
+
+@functools.lru_cache(maxsize=256)
+def _load(
+    name: str, revision: str | None, folder: str | None, overrides: str, online: bool
+) -> ModelShape:
+    try:
+        files = locate.from_folder(folder) if folder else locate.from_name(name, revision, online)
+    except CannotEstimateError:
+        if not (starter := bundled.for_model(name)):
+            raise
+        values = bundled.document(starter).values
+        files = ModelFiles(values["model_config"], checkpoint_bytes=values.get("checkpoint_bytes"))
+    return read_shape(files, json.loads(overrides))

@@ -1,0 +1,1 @@
+"""Pure functions from settings and facts to findings."""

@@ -1,0 +1,155 @@
+"""The CPU back end against the host's nodes and limits."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from vllm_tune.engine.cpu_backend import (
+    auto_nodes,
+    front_end_bytes,
+    reserved_by_node,
+)
+from vllm_tune.engine.defaults import CACHE_BYTES, CPU_CACHE_GIB, FRACTION, resolve
+from vllm_tune.engine.facts import Facts
+from vllm_tune.host.facts import Host
+from vllm_tune.rules.finding import Problem, RuleSet, Subject
+from vllm_tune.settings.ranks import BIND, TP, bound_cpus, local_ranks
+from vllm_tune.units import MIB, format_ids, gib
+
+RULES: RuleSet[Subject] = RuleSet("CPU hosts")
+# A ring of ten 16 MiB chunks to the workers, and one of ten 24 MiB chunks from each.
+SHM_BYTES, SHM_BYTES_PER_RANK = 160 * MIB, 240 * MIB
+
+
+def _target(subject: Subject) -> tuple[Facts, Host]:
+    assert subject.facts and subject.facts.cpu_host
+    return subject.facts, subject.facts.cpu_host
+
+
+def _memory_key(subject: Subject) -> str:
+    if CPU_CACHE_GIB in subject.config.env:
+        return CPU_CACHE_GIB
+    return CACHE_BYTES if CACHE_BYTES in subject.config.flags else FRACTION
+
+
+def _reserved(subject: Subject) -> Counter[int]:
+    facts, host = _target(subject)
+    budget = subject.estimate and subject.estimate.budget
+    resident = budget.weights_bytes + budget.runtime_bytes if budget else 0
+    return reserved_by_node(subject.config, host, facts, resident)
+
+
+@RULES.rule("error")
+def node_overcommitted(subject: Subject) -> Iterator[Problem]:
+    """The ranks on a NUMA node reserve more than it has available. Memory is bound to
+    the node, so the worker fails or is killed however much the host has elsewhere."""
+    _, host = _target(subject)
+    reserved = _reserved(subject)
+    for node in host.memory_nodes:
+        if reserved[node.id] > node.available_bytes:
+            message = (
+                f"node {node.id} must hold {gib(reserved[node.id])}, and has "
+                f"{gib(node.available_bytes)} available of {gib(node.memory_bytes)}"
+            )
+            key = _memory_key(subject)
+            yield Problem(key, message, f"Lower {key}, which applies to each rank.")
+            return
+
+
+@RULES.rule("error")
+def memory_limit_exceeded(subject: Subject) -> Iterator[Problem]:
+    """All ranks together, with the API server and engine, exceed the cgroup's memory
+    limit. vLLM gives each rank the whole limit, and misses a nested limit altogether."""
+    facts, host = _target(subject)
+    front_end = front_end_bytes(subject.config, resolve(subject.config, facts))
+    reserved = sum(_reserved(subject).values())
+    if host.memory_limit_bytes and reserved + front_end > host.memory_limit_bytes:
+        message = (
+            f"{local_ranks(subject.config)} rank(s) reserve {gib(reserved)} and the front end "
+            f"needs {gib(front_end)}, above the limit of {gib(host.memory_limit_bytes)}"
+        )
+        key = _memory_key(subject)
+        yield Problem(key, message, f"Lower {key}, which applies to each rank, or raise the limit.")
+
+
+@RULES.rule("error")
+def auto_binding_misplaces(subject: Subject) -> Iterator[Problem]:
+    """Automatic binding gives rank N the Nth allowed memory node. It fails with fewer
+    nodes than ranks or with a node that has no allowed CPU, and before 0.33 it puts
+    every data-parallel replica on the same cores."""
+    facts, host = _target(subject)
+    config = subject.config
+    if config.env.get(BIND, "auto") != "auto" or "VLLM_CPU_SIM_MULTI_NUMA" in config.env:
+        return
+    nodes, ranks = auto_nodes(config, host, facts), local_ranks(config)
+    fix = f"Use fewer ranks, or list each rank's CPUs in {BIND}."
+    if len(nodes) < ranks:
+        message = f"{ranks} ranks need a NUMA node each, and there are {len(host.memory_nodes)}"
+        yield Problem(TP, message, fix)
+    elif empty := [node.id for node in nodes if not host.cores_of(node)]:
+        yield Problem(BIND, f"a rank would land on node {empty[0]}, which has no CPU for it", fix)
+    elif len(set(nodes)) < ranks:
+        yield Problem(BIND, "every replica would bind to the same cores", fix, "warning")
+
+
+@RULES.rule("error")
+def binding_not_allowed(subject: Subject) -> Iterator[Problem]:
+    """A manual binding names CPUs that the process may not use. A warning when two ranks
+    share a CPU."""
+    _, host = _target(subject)
+    try:
+        cpus = [cpu for group in bound_cpus(subject.config) or () for cpu in group]
+    except ValueError:
+        return  # binding-mismatch reports it
+    fix = f"Give each rank its own CPUs among {format_ids(host.allowed_cpus)}."
+    if outside := set(cpus).difference(host.allowed_cpus):
+        yield Problem(BIND, f"CPUs {format_ids(outside)} are not allowed here", fix)
+    elif len(set(cpus)) < len(cpus):
+        yield Problem(BIND, "two ranks are bound to the same CPU", fix, "warning")
+
+
+@RULES.rule("warning")
+def threads_exceed_quota(subject: Subject) -> Iterator[Problem]:
+    """vLLM ignores a CPU quota: it starts a thread on every core that it can see, gets
+    throttled, and pins itself to the same cores as its neighbours."""
+    _, host = _target(subject)
+    config, quota = subject.config, host.cpu_quota
+    if quota is None or not host.is_throttled:
+        return
+    ranks, asked = local_ranks(config), config.env.get("OMP_NUM_THREADS", "")
+    is_free = config.env.get(BIND) == "nobind" and asked.isdecimal()
+    if not is_free or int(asked) * ranks > max(quota, ranks):
+        message = f"the CPU quota is {quota:g}, and {len(host.allowed_cores)} cores are visible"
+        threads = max(int(quota) // ranks, 1)
+        yield Problem(BIND, message, f"Use --env {BIND}=nobind --env OMP_NUM_THREADS={threads}")
+
+
+@RULES.rule("warning")
+def shm_too_small(subject: Subject) -> Iterator[Problem]:
+    """`/dev/shm` cannot hold the queues between the engine and its workers. Docker's
+    default of 64 MiB never can."""
+    _, host = _target(subject)
+    needed = SHM_BYTES + SHM_BYTES_PER_RANK * local_ranks(subject.config)
+    if host.shm_bytes is not None and host.shm_bytes < needed:
+        message = f"/dev/shm has {host.shm_bytes // MIB} MiB, and vLLM needs {needed // MIB} MiB"
+        yield Problem(None, message, "Use --shm-size 4g, or an emptyDir with medium: Memory.")
+
+
+@RULES.rule("warning")
+def openmp_not_preloaded(subject: Subject) -> Iterator[Problem]:
+    """On x86, speculative decoding takes about twice as long a token without Intel OpenMP."""
+    config = subject.config
+    is_x86 = _target(subject)[1].architecture == "x86_64"
+    has_openmp = config.preloads or "libiomp" in config.env.get("LD_PRELOAD", "")
+    if is_x86 and "speculative-config" in config.flags and not has_openmp:
+        message = "speculative decoding runs without Intel OpenMP"
+        yield Problem("speculative-config", message, "Add libiomp5.so to LD_PRELOAD.")
+
+
+@RULES.rule("warning")
+def float16_on_cpu(subject: Subject) -> Iterator[Problem]:
+    """Few x86 CPUs compute float16 quickly, and vLLM's Zen platform refuses it without
+    AVX512-FP16."""
+    host = _target(subject)[1]
+    is_fast = host.architecture != "x86_64" or "amx_fp16" in (host.instruction_sets or ())
+    if subject.config.text("dtype") in ("half", "float16") and not is_fast:
+        yield Problem("dtype", "this CPU has no fast float16", "Use bfloat16 or float32.")

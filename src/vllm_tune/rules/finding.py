@@ -1,0 +1,98 @@
+"""Findings, and the rules that produce them."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar
+
+from vllm_tune.settings.config import Config, Decision
+from vllm_tune.settings.flags import FlagTable
+from vllm_tune.settings.placeholders import unmark
+from vllm_tune.settings.secrets import redact
+
+if TYPE_CHECKING:
+    from vllm_tune.engine.estimate import Estimate
+    from vllm_tune.engine.facts import Facts
+
+Severity = Literal["error", "warning", "note"]
+Checked = TypeVar("Checked")
+
+
+class Finding(NamedTuple):
+    code: str
+    severity: Severity
+    key: str | None
+    message: str
+    fix: str
+    path: str | None = None
+    line: int | None = None
+
+
+class Problem(NamedTuple):
+    """What a rule yields. Its code comes from the rule, and so does its usual severity."""
+
+    key: str | None
+    message: str
+    fix: str
+    severity: Severity | None = None
+    line: int | None = None
+
+
+class Rule(NamedTuple):
+    code: str
+    severity: Severity
+    explanation: str
+    find: Callable[[Any], Iterable[Problem]]
+
+
+class RuleSet(Generic[Checked]):
+    """A rule's name is its code, and its docstring is its entry in docs/rules.md."""
+
+    def __init__(self, title: str) -> None:
+        self.title = title
+        self.rules: list[Rule] = []
+
+    def rule(self, severity: Severity) -> Callable[[Callable[[Checked], Iterable[Problem]]], Rule]:
+        def register(find: Callable[[Checked], Iterable[Problem]]) -> Rule:
+            explanation = " ".join((find.__doc__ or "").split())
+            self.rules.append(Rule(find.__name__.replace("_", "-"), severity, explanation, find))
+            return self.rules[-1]
+
+        return register
+
+    def check(self, subject: Checked) -> Iterator[Finding]:
+        for rule in self.rules:
+            for problem in rule.find(subject):
+                message, fix = (redact(unmark(text)) for text in (problem.message, problem.fix))
+                severity = problem.severity or rule.severity
+                yield Finding(rule.code, severity, problem.key, message, fix, line=problem.line)
+
+
+class Subject:
+    """One server's settings, and what is known of its target."""
+
+    def __init__(
+        self,
+        config: Config,
+        table: FlagTable,
+        facts: "Facts | None" = None,
+        variants: Mapping[str, str] | None = None,
+    ) -> None:
+        self.config = config
+        self.table = table
+        self.facts = facts
+        self.variants = variants or {}
+
+    def changed(self, decisions: Iterable[Decision]) -> "Subject":
+        return Subject(self.config.apply(decisions), self.table, self.facts, self.variants)
+
+    @functools.cached_property
+    def estimate(self) -> "Estimate | None":
+        if not self.facts:
+            return None
+        from vllm_tune.engine.estimate import try_estimate
+
+        return try_estimate(self.config, self.facts)
+
+
+def errors(findings: Iterable[Finding]) -> list[Finding]:
+    return [finding for finding in findings if finding.severity == "error"]

@@ -1,0 +1,168 @@
+"""Names and values that the target release does not take."""
+
+import functools
+import math
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from vllm_tune.rules.finding import Problem, RuleSet, Subject
+from vllm_tune.settings.config import Value, show
+from vllm_tune.settings.flags import Flag, FlagTable, releases_taking
+from vllm_tune.settings.placeholders import names_in
+from vllm_tune.settings.release import known_releases
+from vllm_tune.settings.repairs import REMOVED, REPAIRS
+from vllm_tune.settings.values import TRUTH, is_well_typed
+
+RULES: RuleSet[Subject] = RuleSet("Names and values")
+EXPECTED = {
+    "bool": "true or false",
+    "int": "a whole number",
+    "size": "a whole number, such as 8192 or 8K",
+    "length": "a whole number or auto",
+    "float": "a number",
+    "json": "valid JSON",
+    "json-or-str": "valid JSON",
+}
+AT_LEAST_ONE = frozenset(
+    "tensor-parallel-size pipeline-parallel-size data-parallel-size decode-context-parallel-size"
+    " max-model-len max-num-seqs max-num-batched-tokens block-size nnodes stream-interval".split()
+)
+# The parser takes any text for these, and the engine refuses it later.
+LATE_CHOICES = {"optimization-level": ("0", "1", "2", "3")}
+# vLLM reads these straight from the environment, so its own list leaves them out.
+READ_DIRECTLY = ("VLLM_CPU_SIM_MULTI_NUMA",)
+
+
+@functools.lru_cache(maxsize=1024)
+def _suggestion(name: str, known: Collection[str], closeness: float = 0.75) -> str:
+    import difflib
+
+    close = difflib.get_close_matches(name, sorted(known), 1, closeness)
+    return f"Did you mean {close[0]}? " if close else ""
+
+
+@functools.lru_cache(maxsize=1024)
+def _unknown(path: str, siblings: tuple[str, ...], table: FlagTable) -> Problem:
+    key = path.partition(".")[0]
+    refused_since, hint = REMOVED.get(path, (None, ""))
+    is_old = bool(refused_since and refused_since <= table.version < known_releases()[0])
+    if not table.verified and not is_old:
+        message = f"{path} is unverified: we have no flag table for vLLM {table.label}"
+        fix = "With that vLLM on PATH, check it with --vllm-version installed."
+        return Problem(key, message, fix, "warning")
+    releases = releases_taking(path)
+    takers = f"{', '.join(releases)} take it" if releases else "no release that we know takes it"
+    hint = hint or next((f"{r.reason.capitalize()}." for r in REPAIRS if r.path == path), "")
+    hint = f"{hint} " if hint else _suggestion(path.rpartition(".")[2], siblings)
+    message = f"vLLM {table.label} does not take {path}; {takers}"
+    return Problem(key, message, f"{hint}To go on without it: --unset {path}")
+
+
+@RULES.rule("error")
+def unknown_flag(subject: Subject) -> Iterator[Problem]:
+    """The target release has no such flag, so vLLM exits at once. Underscores and unique
+    abbreviations are fine. For a release that we have no table for, this is a warning."""
+    for key in subject.config.flags:
+        if key not in subject.table.flags:
+            yield _unknown(key, tuple(subject.table.flags), subject.table)
+
+
+def _nested(
+    path: str, value: Value, keys: Mapping[str, Any]
+) -> Iterator[tuple[str, Value, Any, Any]]:
+    """Each nested key's path, value, description (None if unknown) and siblings."""
+    for name, item in value.items() if isinstance(value, dict) else ():
+        described = keys.get(name)
+        yield f"{path}.{name}", item, described, keys
+        if described and "keys" in described:
+            yield from _nested(f"{path}.{name}", item, described["keys"])
+
+
+def _all_nested(subject: Subject) -> Iterator[tuple[str, Value, Any, Any]]:
+    for key, value in subject.config.flags.items():
+        if (flag := subject.table.flags.get(key)) and flag.keys is not None:
+            yield from _nested(key, value, flag.keys)
+
+
+@RULES.rule("error")
+def unknown_nested_key(subject: Subject) -> Iterator[Problem]:
+    """A JSON option, such as `compilation-config`, has a key that the target release refuses."""
+    for path, _, described, siblings in _all_nested(subject):
+        if described is None:
+            yield _unknown(path, tuple(siblings), subject.table)
+
+
+def _expectation(flag: Flag, value: Value) -> str | None:
+    """What the flag takes, if `value` is not that."""
+    if flag.takes_list or flag.repeats:
+        if len(value) > 1 and flag.takes_list and any(str(item).startswith("--") for item in value):
+            return "items that do not look like flags"
+        items = value
+    elif isinstance(value, list) and flag.type != "json":
+        return "a single value"
+    else:
+        items = [value]
+    flag = flag._replace(choices=LATE_CHOICES[flag.name]) if flag.name in LATE_CHOICES else flag
+    if not all(is_well_typed(flag, item) for item in items):
+        return (
+            f"one of {', '.join(map(str, flag.choices))}" if flag.choices else EXPECTED[flag.type]
+        )
+    if flag.name in AT_LEAST_ONE and type(value) is int and not 1 <= value < 1 << 40:
+        return "a whole number of at least 1"
+    if flag.name == "gpu-memory-utilization" and type(value) is float and not 0 < value <= 1:
+        return "a fraction above 0 and at most 1"
+    if flag.name == "port" and type(value) is int and not 0 <= value <= 65535:
+        return "a port from 0 to 65535"
+    return "a finite number" if type(value) is float and math.isnan(value) else None
+
+
+def _nested_expectation(described: Mapping[str, Any], value: Value) -> str | None:
+    if choices := described.get("choices"):
+        # Several of vLLM's validators fold case and dashes before they compare.
+        fits = _fold(value) in map(_fold, choices)
+        return None if fits else f"one of {', '.join(map(str, choices))}"
+    kind, text = described.get("type"), str(value).lower()
+    if kind == "bool" and text not in TRUTH:
+        return EXPECTED[kind]
+    if kind in ("int", "float") and not isinstance(value, int | float):
+        return None if text.lstrip("-").replace(".", "", 1).isdecimal() else EXPECTED[kind]
+    return "a mapping" if "keys" in described and not isinstance(value, dict) else None
+
+
+def _fold(value: Value) -> str:
+    return str(value).lower().replace("-", "_")
+
+
+@RULES.rule("error")
+def invalid_value(subject: Subject) -> Iterator[Problem]:
+    """A value has the wrong type, is out of range, or is not one of the flag's choices."""
+    flags = subject.table.flags
+    checked = [
+        (key, value, flags[key], _expectation(flags[key], value))
+        for key, value in subject.config.flags.items()
+        if key in flags
+    ]
+    checked += [
+        (path, value, flags[path.partition(".")[0]], _nested_expectation(described, value))
+        for path, value, described, _ in _all_nested(subject)
+        if described and value is not None
+    ]
+    for path, value, flag, expected in checked:
+        if expected and (isinstance(value, dict | list) or not names_in(value)):
+            # A later release may have added the choice.
+            is_unsure = expected.startswith("one of") and not subject.table.verified
+            message = f"{path} is {show(value)[:80]}, which vLLM {subject.table.label} refuses"
+            yield Problem(flag.name, message, f"Use {expected}.", "warning" if is_unsure else None)
+
+
+@RULES.rule("warning")
+def unknown_variable(subject: Subject) -> Iterator[Problem]:
+    """The target release does not read this `VLLM_*` variable. Unless a plug-in does,
+    the setting has no effect."""
+    table = subject.table
+    for name in subject.config.env:
+        is_read = name in table.variables or name in READ_DIRECTLY
+        if name.upper().startswith("VLLM_") and table.verified and not is_read:
+            hint = _suggestion(name.upper(), table.variables, closeness=0.9)
+            message = f"vLLM {table.label} does not read {name}"
+            yield Problem(name, message, f"{hint}To drop it: --unset {name}")
