@@ -47,7 +47,8 @@ def run(args: argparse.Namespace) -> int:
         )
         repaired = f" Fixed {len(fixed)} file(s)." * args.fix
         console.say(
-            f"Checked {len(found)} file(s) for vLLM {target.table.label}: {tally or 'no findings'}.{repaired}"
+            f"Checked {len(found)} file(s) for vLLM {target.table.label}: "
+            f"{tally or 'no findings'}.{repaired}"
         )
     return 1 if counts["error"] else 0
 
@@ -61,7 +62,7 @@ def _check(file: Found, target: Target) -> list[Finding]:
 
 def _fix(configs: list[Found], target: Target) -> list[Path]:
     with locked(Path(file.path) for file in configs):
-        texts = {}
+        texts: dict[Path, str] = {}
         for file in configs:
             texts |= fixed_files(_check(file, target), target.table)
         write_all(texts)

@@ -5,7 +5,7 @@ example:
 
 import argparse
 
-from vllm_tune.cli.main import build_parser
+from vllm_tune.cli.main import COMMANDS, build_parser
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -15,5 +15,5 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     import shtab
 
-    print(shtab.complete(build_parser(), args.shell))
+    print(shtab.complete(build_parser(*COMMANDS), args.shell))
     return 0

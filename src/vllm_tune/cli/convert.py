@@ -21,7 +21,8 @@ from vllm_tune.output.writer import write_all
 USAGE = "%(prog)s [SOURCE | --model ID | --manifest FILE] [options]"
 # The upstream converter writes sweep scripts from these; we run the sweep itself.
 UPSTREAM_SWEEP_FLAGS = (
-    "--sweep-stage --sweep-out-dir --generate-sweep --generate-scheduler-sweep --generate-full-sweep"
+    "--sweep-stage --sweep-out-dir --generate-sweep --generate-scheduler-sweep "
+    "--generate-full-sweep"
     " --generate-parallel-layout-sweep --generate-concurrency-sweep"
 )
 
@@ -44,14 +45,12 @@ def run(args: argparse.Namespace) -> int:
         if args.sweep:
             raise UsageError("convert writes no sweep scripts", "Run `vllm-tune sweep config.yml`.")
         deployments = _from_manifest(args) if args.manifest else [_from_options(args)]
-        status = _check(deployments, args) if args.check else _write(deployments, args)
+        return _check(deployments, args) if args.check else _write(deployments, args)
     except TuneError as error:
         if error.code != "path-clash":
             outcome = "SKIP" if isinstance(error, CannotRunError) else "ERROR"
-            _record(args, outcome, error.code.upper().replace("-", "_"), error.cause)
+            write_all(_result(args, outcome, error.code.upper().replace("-", "_"), error.cause))
         raise
-    _record(args, "READY")
-    return status
 
 
 def _from_options(args: argparse.Namespace) -> Deployment:
@@ -99,6 +98,7 @@ def _from_manifest(args: argparse.Namespace) -> list[Deployment]:
 
 def _check(deployments: Sequence[Deployment], args: argparse.Namespace) -> int:
     changes = [change for _, change in pending_changes(deployments)]
+    write_all(_result(args, "READY"))
     if args.format == "json":
         console.print_json({"drift": [{"path": str(c.path), "diff": c.diff()} for c in changes]})
     elif changes:
@@ -112,7 +112,7 @@ def _check(deployments: Sequence[Deployment], args: argparse.Namespace) -> int:
 
 
 def _write(deployments: Sequence[Deployment], args: argparse.Namespace) -> int:
-    changes = save(deployments, args.force)
+    changes = save(deployments, args.force, _result(args, "READY"))
     for change in changes:
         if change.new is None:
             console.note(f"Removed {change.path}, which the deployment no longer has.")
@@ -126,9 +126,10 @@ def _write(deployments: Sequence[Deployment], args: argparse.Namespace) -> int:
     return 0
 
 
-def _record(
+def _result(
     args: argparse.Namespace, status: str, code: str | None = None, reason: str | None = None
-) -> None:
-    if args.validation_result_out:
-        result = {"schema_version": 1, "status": status, "reason_code": code, "reason": reason}
-        write_all({Path(args.validation_result_out): json.dumps(result, indent=2) + "\n"})
+) -> dict[Path, str]:
+    """The upstream converter's validation result, if one was asked for."""
+    result = {"schema_version": 1, "status": status, "reason_code": code, "reason": reason}
+    path = args.validation_result_out
+    return {Path(path): json.dumps(result, indent=2) + "\n"} if path else {}

@@ -197,7 +197,8 @@ def _print(
     assert facts
     device = facts.gpus[0].name if facts.gpus else "CPU"
     console.say(
-        f"{subject.config.text('model')} on {device}, {effective.layout}, vLLM {subject.table.label}"
+        f"{subject.config.text('model')} on {device}, {effective.layout}, vLLM "
+        f"{subject.table.label}"
     )
     console.say(f"\nMemory of each rank, predicted, of {gib(found.budget.total_bytes)}:")
     _print_memory(found)
@@ -212,7 +213,8 @@ def _print(
         )
     if (load := report["workload"])["requests_at_once"] is not None:
         console.say(
-            f"  {load['requests_at_once']:,} requests of {facts.workload.request_tokens:,} tokens fit "
+            f"  {load['requests_at_once']:,} requests of {facts.workload.request_tokens:,} "
+            "tokens fit "
             f"at once; a prompt takes {load['prefill_steps_under_load']} step(s)."
         )
     for finding in findings:

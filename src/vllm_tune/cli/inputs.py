@@ -37,7 +37,7 @@ class Inputs:
         return blank._replace(**found)
 
     def recipe(self, args: argparse.Namespace, target: Target) -> Recipe:
-        hardware = (args.hardware,) if args.hardware else ()
+        hardware: tuple[str, ...] = (args.hardware,) if args.hardware else ()
         if not hardware and target.has_hardware:
             from vllm_tune.host.accelerators import hardware_ids
 

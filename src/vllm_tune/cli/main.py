@@ -1,11 +1,12 @@
 """The `vllm-tune` command."""
 
 import argparse
+import functools
 import importlib
 import io
 import os
 import sys
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 
 from vllm_tune import __version__
 from vllm_tune.cli import console
@@ -29,8 +30,9 @@ EXAMPLE = """example:
 INTERRUPTED = 130
 
 
-def build_parser(loaded: Container[str] = COMMANDS) -> argparse.ArgumentParser:
-    """Only the `loaded` commands are imported and given their options."""
+@functools.cache
+def build_parser(*loaded: str) -> argparse.ArgumentParser:
+    """Imports only the `loaded` commands. With none, it lists them all, without options."""
     raw = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(
         "vllm-tune",
@@ -40,9 +42,9 @@ def build_parser(loaded: Container[str] = COMMANDS) -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"vllm-tune {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for name, summary in COMMANDS.items():
-        command = commands.add_parser(name, help=summary, formatter_class=raw)
-        if name in loaded:
+    for name in loaded or COMMANDS:
+        command = commands.add_parser(name, help=COMMANDS[name], formatter_class=raw)
+        if loaded:
             module = importlib.import_module(f"vllm_tune.cli.{name}")
             command.description, _, command.epilog = (module.__doc__ or "").partition("\n\n")
             command.usage = getattr(module, "USAGE", None)
@@ -56,7 +58,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
-    args = build_parser(words[:1]).parse_args(words)
+    args = build_parser(*COMMANDS.keys() & words[:1]).parse_args(words)
     try:
         status: int = args.run(args)
         sys.stdout.flush()

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -37,6 +38,16 @@ def positive(kind: type) -> Callable[[str], Any]:
         return number
 
     return parse
+
+
+def duration(text: str) -> float:
+    """Seconds, from `90`, `90s`, `30m` or `1h30m`."""
+    part = r"(\d+(?:\.\d+)?)(h|min|m|s|$)"
+    parts = re.findall(part, text.lower()) if re.fullmatch(f"(?:{part})+", text.lower()) else []
+    seconds = sum(float(number) * {"h": 3600, "m": 60}.get(unit[:1], 1) for number, unit in parts)
+    if seconds <= 0:
+        raise argparse.ArgumentTypeError("expected a time such as 90s, 30m or 2h")
+    return seconds
 
 
 def assignment(text: str) -> tuple[str, str]:

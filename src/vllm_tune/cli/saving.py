@@ -1,7 +1,8 @@
 """Write deployments' files, unless that would lose someone's work."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from vllm_tune.cli.deployments import Deployment
 from vllm_tune.errors import TuneError
@@ -15,15 +16,20 @@ def pending_changes(deployments: Sequence[Deployment]) -> list[tuple[Deployment,
     return [(d, change) for d in deployments for change in compare(d.files, d.folder)]
 
 
-def save(deployments: Sequence[Deployment], force: bool) -> list[Change]:
-    """Returns what changed on disk."""
+def save(
+    deployments: Sequence[Deployment], force: bool, also: Mapping[Path, str] = {}
+) -> list[Change]:
+    """Returns what changed on disk. `also` is written with the rest, unchecked."""
     with locked(path for deployment in deployments for path in deployment.paths.values()):
         pending = pending_changes(deployments)
         if refusals := [_refusal(*item) for item in pending if not force and item[1].objection]:
             raise TuneError(
                 "\n".join(refusals), "Nothing was written. Use --force to overwrite.", "edited-file"
             )
-        write_all({change.path: change.new for _, change in pending})
+        # A set is written whole, which also clears away what a killed run left beside it.
+        stale = {id(deployment): deployment for deployment, _ in pending}.values()
+        files = {path: text for deployment in stale for path, text in deployment.files.items()}
+        write_all({**files, **{change.path: change.new for _, change in pending}, **also})
     return [change for _, change in pending]
 
 

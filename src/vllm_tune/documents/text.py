@@ -59,6 +59,10 @@ def parse_json(text: str, name: str | Path) -> Any:
         raise TuneError(f"{name} is an HTML page, not JSON", "Get the raw file, not its web page.")
     try:
         document = json.loads(text, parse_float=WrittenFloat, strict=False)
+        if "\\ud" in text.lower():
+            json.dumps(document, ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        raise TuneError(f"{name} has a \\u escape that is not text", "Remove it.") from None
     except RecursionError:
         raise too_deep(name) from None
     except ValueError as error:

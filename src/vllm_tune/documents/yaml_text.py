@@ -56,7 +56,10 @@ Dumper.add_representer(WrittenFloat, lambda dumper, number: dumper.represent_flo
 
 
 def dump(*documents: object) -> str:
-    return yaml.dump_all(documents, Dumper=Dumper, sort_keys=False, width=1 << 30)
+    try:
+        return yaml.dump_all(documents, Dumper=Dumper, sort_keys=False, width=1 << 30)
+    except UnicodeEncodeError:
+        raise TuneError("a value is not UTF-8 text", "Check the terminal's encoding.") from None
 
 
 def _refuse_excess(text: str, name: str | Path) -> None:

@@ -20,6 +20,9 @@ COMPILER_BYTES = 240 * MIB
 # The API server and the engine core each live outside the workers' fraction.
 HELPER_PROCESS_BYTES = 800 * MIB
 UNCERTAINTY_BYTES = 400 * MIB
+PACKS_16_BIT = {"avx512", "arm_bf16"}
+# glibc returns larger blocks to the kernel, and kept about this share of the smaller ones.
+MMAP_BYTES, RETAINED_SHARE = 32 * MIB, 0.65
 
 
 def auto_nodes(config: Config, host: Host, facts: Facts) -> list[NumaNode]:
@@ -73,11 +76,34 @@ def step_bytes(model: ModelShape | None, effective: Effective) -> int:
     return effective.max_num_batched_tokens * width * effective.dtype_bytes + logits
 
 
-def cpu_budget(node: NumaNode, host: Host, effective: Effective, weights: int) -> Budget:
+def _packing_bytes(model: ModelShape, host: Host, effective: Effective) -> int:
+    """oneDNN repacks each weight that it can compute with, and some originals stay resident."""
+    if effective.dtype != "float32" and not PACKS_16_BIT.intersection(host.instruction_sets or ()):
+        return 0
+    size = effective.dtype_bytes / effective.layout.tp
+    tensors = (
+        size * parameters * share
+        for layer in model.layers
+        for parameters in (
+            layer.parameters.get("mlp", 0),
+            layer.parameters.get("attention", 0) + layer.parameters.get("key_value", 0),
+        )
+        for share in (2 / 3, 1 / 3)  # the fused input projection, and the output projection
+    )
+    retained = RETAINED_SHARE * sum(tensor for tensor in tensors if tensor < MMAP_BYTES)
+    # A tied embedding must stay, beside the packed copy that the output layer uses.
+    tied_copy = 0 if model.head_parameters else size * model.vocab_size * model.hidden_size
+    return round(retained / effective.layout.pp + tied_copy)
+
+
+def cpu_budget(
+    node: NumaNode, host: Host, model: ModelShape, effective: Effective, weights: int
+) -> Budget:
     total = visible_memory(node, host)
-    runtime = WORKER_BYTES + COMPILER_BYTES * bool(effective.optimization_level)
+    packing = _packing_bytes(model, host, effective)
+    runtime = WORKER_BYTES + packing + COMPILER_BYTES * bool(effective.optimization_level)
     cache = effective.cache_bytes or math.ceil(total * effective.fraction) - weights - runtime
-    uncertainty = 0 if effective.cache_bytes else UNCERTAINTY_BYTES + weights // 20
+    uncertainty = 0 if effective.cache_bytes else UNCERTAINTY_BYTES + weights // 20 + packing // 2
     return Budget(total, weights, 0, runtime, 0, cache, uncertainty)
 
 

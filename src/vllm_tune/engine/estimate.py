@@ -119,7 +119,9 @@ class Estimate:
 def estimate(config: Config, facts: Facts, terms: Overheads = FITTED) -> Estimate:
     model = facts.model
     if not model or model.unknown_layout:
-        raise CannotEstimateError(model and model.unknown_layout or "the model's shape is unknown")
+        raise CannotEstimateError(
+            (model and model.unknown_layout) or "the model's shape is unknown"
+        )
     effective = resolve(config, facts)
     if effective.layout.pp > len(model.layers):
         raise CannotEstimateError("there are more pipeline stages than layers")
@@ -156,6 +158,7 @@ def _stage(
         model.quantization or ON_LOAD.get(config.text("quantization")),
         config.switch("enable-expert-parallel"),
         effective.loads_encoders,
+        facts.gpus[0].capability if facts.on_gpus else None,
     )
     weight_bytes = weights.rank_bytes(model, loading, layers)
     caches = [cache for layer in layers for cache in model.layers[layer].caches]
@@ -169,7 +172,7 @@ def _stage(
     if host := facts.cpu_host:
         nodes = rank_nodes(config, host, facts) or host.memory_nodes[:1]
         own_nodes = {node for rank, node in enumerate(nodes) if in_stage(rank)} or nodes
-        budgets = [cpu_budget(node, host, effective, weight_bytes) for node in own_nodes]
+        budgets = [cpu_budget(node, host, model, effective, weight_bytes) for node in own_nodes]
     elif facts.on_gpus:
         offloaded = config.flags.get("cpu-offload-gb")
         weight_bytes -= min(int(offloaded * GIB), weight_bytes) if type(offloaded) is float else 0

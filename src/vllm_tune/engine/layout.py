@@ -35,7 +35,8 @@ def head_problem(model: ModelShape, layout: Layout) -> str | None:
         "MLP width": model.mlp_size * has_mlp,
         "padded vocabulary": round_up(model.vocab_size, VOCAB_PADDING),
     }
-    widths |= {"state width": c.conv_channels for c in model.caches if isinstance(c, Recurrent)}
+    states = (cache.conv_channels for cache in model.caches if isinstance(cache, Recurrent))
+    widths["state width"] = next(states, 0)
     for name, width in widths.items():
         if width % tp:
             return f"the {name} of {width:,} does not divide by TP={tp}"

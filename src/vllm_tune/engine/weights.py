@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from vllm_tune.models.shape import ModelShape, Quantization
 from vllm_tune.settings.ranks import Layout
-from vllm_tune.units import ceil_div
+from vllm_tune.units import ceil_div, round_up
 
 # A checkpoint this close to the shape's size differs only by rounding and small tensors.
 SAME_SIZE = 0.02
@@ -20,6 +20,8 @@ class Loading(NamedTuple):
     quantization: Quantization | None
     expert_parallel: bool = False
     encoders: bool = True
+    # The GPU's compute capability, which picks the kernels; None off a GPU.
+    capability: float | None = None
 
 
 def _bytes_each(loading: Loading, layer: int | None, part: str) -> float:
@@ -34,6 +36,12 @@ def _shares(model: ModelShape, loading: Loading) -> dict[str, float]:
     experts = 1 / expert_ranks
     if loading.expert_parallel and model.experts:
         experts = ceil_div(model.experts, expert_ranks) / model.experts
+    is_mxfp4 = loading.quantization and "mxfp4" in loading.quantization.method
+    if is_mxfp4 and model.experts and loading.capability is not None:
+        # The kernels pad each expert's shard, and outside Hopper the hidden size too.
+        shard = model.expert_size // (1 if loading.expert_parallel else expert_ranks) or 1
+        hidden = round_up(model.hidden_size, 1 if loading.capability == 9 else 256)
+        experts *= round_up(shard, 128) / shard * hidden / model.hidden_size
     key_value = 1 / min(tp, model.kv_heads or tp)
     return {"latent": 1, "router": 1, "experts": experts, "key_value": key_value}
 

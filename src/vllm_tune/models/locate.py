@@ -111,7 +111,8 @@ def _download(model: str, revision: str | None) -> Path:
         reason = f"answered {status}" if status else f"could not be asked ({type(error).__name__})"
         raise CannotEstimateError(
             f"the Hugging Face Hub {reason}",
-            f"Check the name, set HF_TOKEN if the model is gated or private, or {USE_A_LOCAL_COPY}.",
+            "Check the name, set HF_TOKEN if the model is gated or private, or "
+            f"{USE_A_LOCAL_COPY}.",
         ) from None
     snapshot = Path(config).parent
     cache.remember("checkpoint", snapshot.name, _checkpoint_bytes(sizes) or 0)

@@ -14,6 +14,8 @@ from vllm_tune.output.files import CONFIG, ENV, SERVE, helper_words, needed_vari
 from vllm_tune.output.scripts import render_env, render_launcher, render_serve
 from vllm_tune.output.seal import checksum
 from vllm_tune.plan.build import Plan, Process
+from vllm_tune.settings.config import Origin
+from vllm_tune.settings.placeholders import names_in
 from vllm_tune.settings.ranks import local_ranks
 from vllm_tune.settings.secrets import secret_placeholders
 from vllm_tune.units import GIB, MIB
@@ -45,7 +47,8 @@ class Role(NamedTuple):
 def render_kubernetes(plan: Plan, name: str, image: str | None) -> str:
     if plan.recipe.stores:
         raise CannotRunError(
-            "we write no Kubernetes files for a Mooncake store, which needs the hosts' RDMA devices",
+            "we write no Kubernetes files for a Mooncake store, which needs the hosts' "
+            "RDMA devices",
             "Use the serve.sh in each folder, or choose another strategy.",
             "no-emitter",
         )
@@ -183,7 +186,9 @@ def _resources(process: Process, platform: str) -> Object:
 
 def _environment(plan: Plan, role: Role, processes: list[Process], name: str) -> list[Object]:
     needed = {v for process in processes for v in needed_variables(plan, process.server.name)}
-    secrets = secret_placeholders(processes[0].config)
+    config = processes[0].config
+    withheld = [d.value for d in config.decisions.values() if d.origin is Origin.SECRET]
+    secrets = {*secret_placeholders(config), *names_in(withheld)}
     entries: list[Object] = []
     for variable in sorted({"HF_TOKEN", *needed}):
         source: Object = {"valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}

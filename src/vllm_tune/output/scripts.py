@@ -45,7 +45,8 @@ def _guard(name: str, stop: str, may_be_empty: bool = True) -> str:
 
 
 def render_env(config: Config, given: Config) -> str:
-    parts, known = [], set()
+    parts = []
+    known: set[str] = set()
     for name, value in config.env.items():
         if decision := config.decisions.get(name):
             parts.append(explanation(decision, given))

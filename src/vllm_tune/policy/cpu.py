@@ -84,5 +84,5 @@ def _layouts(nodes: int, config: Config, facts: Facts) -> list[Layout]:
 
 def _holds_the_workload(config: Config, facts: Facts) -> bool:
     found, workload = try_estimate(config, facts), facts.workload
-    held = found and found.requests_held(workload.request_tokens)
+    held = found.requests_held(workload.request_tokens) if found else None
     return held is None or held * Layout.of(config).dp >= (workload.in_flight or 1)

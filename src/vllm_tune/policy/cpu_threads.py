@@ -6,7 +6,7 @@ from vllm_tune.engine.cpu_backend import RESERVED_CORES, auto_nodes
 from vllm_tune.engine.facts import Facts
 from vllm_tune.host.facts import Host, NumaNode
 from vllm_tune.settings.config import Config, Decision, variable
-from vllm_tune.settings.ranks import BIND, local_ranks
+from vllm_tune.settings.ranks import BIND, DP, PP, TP, local_ranks
 from vllm_tune.units import format_ids
 
 # Up to this many cores a rank, the one that vLLM reserves costs a quarter or more.
@@ -39,10 +39,11 @@ def threads(config: Config, host: Host, facts: Facts) -> Iterator[Decision]:
         yield variable("OMP_NUM_THREADS", count, f"threads for each rank, within {quota}")
         return
     nodes = sorted(worker_nodes(host)[:ranks], key=lambda node: node.id)
-    if not nodes:
+    # Ranks share a node only when the user asked for that many.
+    if not nodes or (ranks > len(nodes) and not any(map(config.is_pinned, (TP, PP, DP)))):
         return
     groups = [fast_cores(host, node) for node in nodes]
-    if ranks > len(nodes):  # only by the user's choice: ranks share nodes
+    if ranks > len(nodes):
         cores = [core for group in groups for core in group]
         groups = [
             cores[len(cores) * r // ranks : len(cores) * (r + 1) // ranks] for r in range(ranks)

@@ -1,5 +1,6 @@
 """Turn one of the catalogue's renderings into the processes that it describes."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -89,7 +90,7 @@ def _multi_node(rendering: Document, recipe: Recipe) -> Recipe:
 
 
 def _value_after(argv: Sequence[str], flag: str) -> str:
-    return next((value for word, value in zip(argv, argv[1:], strict=False) if word == flag), "")
+    return next((value for word, value in itertools.pairwise(argv) if word == flag), "")
 
 
 def _follower(first: Server, rank: int, document: Document) -> Server:

@@ -60,7 +60,9 @@ def resolve(selection: Selection, catalogue: Catalogue, choose: Choose) -> Recip
         found = catalogue.find_model(model, choose)
         return catalogue.resolve(found, selection.hardware, selection.strategy, features, choose)
     except UnreachableError as error:
-        name = model and selection.hardware and bundled.for_model(model, selection.hardware)
+        name = (
+            bundled.for_model(model, selection.hardware) if model and selection.hardware else None
+        )
         if not name or (selection.strategy or "single_node_tp").lower() != "single_node_tp":
             raise UnreachableError(
                 f"{error.cause}, and no cached or bundled recipe matches",

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from vllm_tune.rules.finding import Problem, RuleSet, Subject
 from vllm_tune.settings.placeholders import names_in
-from vllm_tune.settings.ranks import BIND, Layout, bound_cpus, local_ranks
+from vllm_tune.settings.ranks import BIND, Layout, bound_cpus, local_ranks, uses_ray
 
 RULES: RuleSet[Subject] = RuleSet("Combinations")
 # The first setting may not exceed the second.
@@ -90,6 +90,18 @@ def nodes_mismatch(subject: Subject) -> Iterator[Problem]:
     if config.count("node-rank") >= nodes > 1:
         message = f"node-rank {config.count('node-rank')} is not among {nodes} nodes"
         yield Problem("node-rank", message, f"Use 0 to {nodes - 1}.")
+
+
+@RULES.rule("error")
+def devices_hidden(subject: Subject) -> Iterator[Problem]:
+    """`CUDA_VISIBLE_DEVICES` shows fewer GPUs than there are local ranks."""
+    config = subject.config
+    listed = config.env.get("CUDA_VISIBLE_DEVICES", "")
+    visible, needed = listed.count(",") + 1, local_ranks(config)
+    if listed and not names_in(listed) and visible < needed and not uses_ray(config):
+        message = f"{Layout.of(config)} needs {needed} GPUs, and CUDA_VISIBLE_DEVICES has {visible}"
+        fix = "Lower the parallel sizes with --set, or give it a whole machine: "
+        yield Problem("CUDA_VISIBLE_DEVICES", message, f"{fix}--unset CUDA_VISIBLE_DEVICES")
 
 
 @RULES.rule("error")

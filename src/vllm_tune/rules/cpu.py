@@ -39,6 +39,15 @@ def _reserved(subject: Subject) -> Counter[int]:
 
 
 @RULES.rule("error")
+def no_usable_node(subject: Subject) -> Iterator[Problem]:
+    """No NUMA node has both memory and CPUs that the process may use, and vLLM binds each
+    rank to the memory of its own CPUs."""
+    if not _target(subject)[1].usable_nodes:
+        message = "no NUMA node has both allowed CPUs and allowed memory"
+        yield Problem(None, message, "Widen the cpuset; `vllm-tune detect` shows each node.")
+
+
+@RULES.rule("error")
 def node_overcommitted(subject: Subject) -> Iterator[Problem]:
     """The ranks on a NUMA node reserve more than it has available. Memory is bound to
     the node, so the worker fails or is killed however much the host has elsewhere."""

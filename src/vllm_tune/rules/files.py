@@ -1,10 +1,11 @@
 """What goes wrong between a file and vLLM: YAML's traps, encodings, secrets and seals."""
 
 import codecs
+import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from vllm_tune.rules.finding import Problem, RuleSet
+from vllm_tune.rules.finding import Problem, RuleSet, Severity
 from vllm_tune.settings.config import Config, show
 from vllm_tune.settings.config_file import TRAPS, Reading
 from vllm_tune.settings.placeholders import map_text, mark, names_in
@@ -93,7 +94,7 @@ def duplicate_key(files: Files) -> Iterator[Problem]:
         first = earlier.setdefault(reading.entry.key if adds else reading.key, reading)
         if first is not reading:
             message = f"{reading.key} is also set on line {first.entry.line}; the last one wins"
-            severity = "warning" if first.value == reading.value else None
+            severity: Severity | None = "warning" if first.value == reading.value else None
             yield Problem(reading.key, message, "Keep one.", severity, reading.entry.line)
 
 
@@ -119,7 +120,8 @@ def secret_in_file(files: Files) -> Iterator[Problem]:
     marked = Config(map_text(mark, dict(config.flags)), config.env)
     for decision in secret_decisions(marked):
         value = (marked.env if decision.is_variable else marked.flags).get(decision.key)
-        if value is not None and value != decision.value and not names_in(value):
+        is_looked_up = names_in(value) or re.match(r"\$[({]|`", str(value))
+        if value is not None and value != decision.value and not is_looked_up:
             fix = "Supply it from the environment (VLLM_API_KEY, HF_TOKEN), and replace the key."
             yield Problem(decision.key, f"{decision.key} holds a secret", fix)
 

@@ -27,10 +27,11 @@ def tp_quantization_blocks(subject: Subject) -> Iterator[Problem]:
     """A rank's shard of a layer is not a whole number of quantization blocks, or there
     are fewer experts than ranks."""
     facts = subject.facts
-    if facts and facts.model and not head_problem(facts.model, Layout.of(subject.config)):
-        if problem := shard_problem(facts.model, subject.config, facts.version):
-            also = ", or --set enable-expert-parallel=true" * ("the experts" in problem)
-            yield Problem(TP, problem, f"Use a smaller TP{also}.")
+    if not facts or not facts.model or head_problem(facts.model, Layout.of(subject.config)):
+        return
+    if problem := shard_problem(facts.model, subject.config, facts.version):
+        also = ", or --set enable-expert-parallel=true" * ("the experts" in problem)
+        yield Problem(TP, problem, f"Use a smaller TP{also}.")
 
 
 @RULES.rule("error")
@@ -76,10 +77,10 @@ def context_below_workload(subject: Subject) -> Iterator[Problem]:
 def budget_below_item(subject: Subject) -> Iterator[Problem]:
     """The model must prefill an image or video in one step, and
     `max-num-batched-tokens` is too small for it."""
-    if subject.facts and (tokens := subject.config.count(TOKENS)):
-        if tokens < (item := resolve(subject.config, subject.facts).item_tokens):
-            message = f"one multimodal item takes {item} tokens, above the budget of {tokens}"
-            yield Problem(TOKENS, message, f"Raise it to {item}, or unset it.")
+    item = resolve(subject.config, subject.facts).item_tokens if subject.facts else 0
+    if 0 < (tokens := subject.config.count(TOKENS)) < item:
+        message = f"one multimodal item takes {item} tokens, above the budget of {tokens}"
+        yield Problem(TOKENS, message, f"Raise it to {item}, or unset it.")
 
 
 @RULES.rule("error")
@@ -148,13 +149,13 @@ def warm_up_out_of_memory(subject: Subject) -> Iterator[Problem]:
 @RULES.rule("warning")
 def tight_fit(subject: Subject) -> Iterator[Problem]:
     """The context fits by less than the prediction's uncertainty."""
-    if (found := subject.estimate) and not found.failure and not found.holds_context:
-        if subject.config.flags.get(LENGTH) != "auto":
-            message = (
-                f"the context fits with {gib(found.spare_bytes)} to spare, "
-                f"and the prediction may be off by {gib(found.budget.uncertainty_bytes)}"
-            )
-            yield Problem(LENGTH, message, "Shorten it, or use --max-model-len auto.")
+    found, is_auto = subject.estimate, subject.config.flags.get(LENGTH) == "auto"
+    if found and not (found.failure or found.holds_context or is_auto):
+        message = (
+            f"the context fits with {gib(found.spare_bytes)} to spare, "
+            f"and the prediction may be off by {gib(found.budget.uncertainty_bytes)}"
+        )
+        yield Problem(LENGTH, message, "Shorten it, or use --max-model-len auto.")
 
 
 @RULES.rule("warning")

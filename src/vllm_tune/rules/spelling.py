@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -23,9 +24,9 @@ EXPECTED = {
     "json": "valid JSON",
     "json-or-str": "valid JSON",
 }
-AT_LEAST_ONE = frozenset(
-    "tensor-parallel-size pipeline-parallel-size data-parallel-size decode-context-parallel-size"
-    " max-model-len max-num-seqs max-num-batched-tokens block-size nnodes stream-interval".split()
+AT_LEAST_ONE = re.compile(
+    r".*-parallel-size|max-model-len|max-num-(seqs|batched-tokens)|block-size|nnodes"
+    r"|stream-interval"
 )
 # The parser takes any text for these, and the engine refuses it later.
 LATE_CHOICES = {"optimization-level": ("0", "1", "2", "3")}
@@ -107,7 +108,7 @@ def _expectation(flag: Flag, value: Value) -> str | None:
         return (
             f"one of {', '.join(map(str, flag.choices))}" if flag.choices else EXPECTED[flag.type]
         )
-    if flag.name in AT_LEAST_ONE and type(value) is int and not 1 <= value < 1 << 40:
+    if AT_LEAST_ONE.fullmatch(flag.name) and type(value) is int and not 1 <= value < 1 << 40:
         return "a whole number of at least 1"
     if flag.name == "gpu-memory-utilization" and type(value) is float and not 0 < value <= 1:
         return "a fraction above 0 and at most 1"

@@ -35,6 +35,16 @@ def known_releases() -> list[Version]:
     return sorted(require_version(path.stem) for path in TABLES.glob("*.json"))
 
 
+def _metadata_in(folder_pattern: str) -> Path | None:
+    found = glob.glob(os.path.join(folder_pattern, "vllm-[0-9]*.dist-info"))
+    return Path(max(found)) if found else None
+
+
+def metadata_beside(executable: str) -> Path | None:
+    prefix = glob.escape(str(Path(executable).resolve().parent.parent))
+    return _metadata_in(f"{prefix}/lib/python3*/*-packages")
+
+
 @functools.cache
 def installed_metadata() -> Path | None:
     """The dist-info of the `vllm` on PATH, else of the one beside us.
@@ -42,17 +52,16 @@ def installed_metadata() -> Path | None:
     importlib.metadata sees only our own environment, and takes longer to
     import than a whole conversion.
     """
-    folders = [glob.escape(folder) for folder in sys.path if folder]
-    if executable := shutil.which("vllm"):
-        prefix = glob.escape(str(Path(executable).resolve().parent.parent))
-        folders.insert(0, f"{prefix}/lib/python3*/*-packages")
-    for folder in folders:
-        if found := glob.glob(os.path.join(folder, "vllm-[0-9]*.dist-info")):
-            return Path(max(found))
-    return None
+    executable = shutil.which("vllm")
+    own = (_metadata_in(glob.escape(folder)) for folder in sys.path if folder)
+    on_path = metadata_beside(executable) if executable else None
+    return on_path or next(filter(None, own), None)
+
+
+def version_of(metadata: Path) -> str:
+    return metadata.stem.removeprefix("vllm-").partition("+")[0]
 
 
 def default_version() -> str:
-    if metadata := installed_metadata():
-        return metadata.stem.removeprefix("vllm-").partition("+")[0]
-    return format_version(known_releases()[-1])
+    metadata = installed_metadata()
+    return version_of(metadata) if metadata else format_version(known_releases()[-1])

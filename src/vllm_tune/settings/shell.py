@@ -97,4 +97,7 @@ def quote(word: str) -> str:
     """One shell word in which only marked placeholders expand."""
     if re.fullmatch(r"[\w@%+:,./-][\w@%+=:,./-]*", word, re.ASCII) and ":=" not in word:
         return word
-    return '"' + MARKED.sub(r"${\1}", re.sub(r'[\\"$`]', r"\\\g<0>", word)) + '"'
+    # A leading tilde means the same inside the quotes, but there shellcheck suspects a mistake.
+    tilde = "\\~" * word.startswith("~")
+    escaped = re.sub(r'[\\"$`]', r"\\\g<0>", word.removeprefix("~"))
+    return tilde + '"' + MARKED.sub(r"${\1}", escaped) + '"'

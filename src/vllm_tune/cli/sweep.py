@@ -1,0 +1,234 @@
+"""Find a faster config by measuring real servers, and keep it only if the gain is proven.
+
+example:
+  vllm-tune sweep config.yml --detect-hardware --input-tokens 256 \\
+      --output-tokens 64 --concurrency 8 --budget 30m"""
+
+import argparse
+import contextlib
+import json
+import os
+import shutil
+import signal
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from vllm_tune.cli import console, options
+from vllm_tune.cli.inputs import Inputs
+from vllm_tune.documents.text import read_text
+from vllm_tune.errors import TuneError, UsageError
+from vllm_tune.output.compare import compare
+from vllm_tune.output.config_yml import comment, launch_flags, render_config
+from vllm_tune.output.scripts import SOURCED, render_env
+from vllm_tune.output.seal import checksum, seal_all
+from vllm_tune.output.writer import write_all
+from vllm_tune.plan.inspect import inspect
+from vllm_tune.plan.request import Changes
+from vllm_tune.recipes.sources import read_source
+from vllm_tune.rules.finding import Subject
+from vllm_tune.settings.placeholders import names_in
+from vllm_tune.settings.ranks import spans_machines
+from vllm_tune.settings.release import metadata_beside, version_of
+from vllm_tune.sweep import report
+from vllm_tune.sweep.journal import Journal
+from vllm_tune.sweep.runner import Runner
+from vllm_tune.sweep.search import Search, Space
+from vllm_tune.sweep.space import STAGES, build_space, configured
+
+USAGE = "%(prog)s CONFIG --concurrency N [options]"
+# A cold start with compilation, and one load. Only --dry-run needs the guess.
+TYPICAL_TRIAL_S = 180
+INPUT_ATTEMPTS = 2
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("config", metavar="CONFIG", help="a config.yml; the env.sh beside it is used too")
+    add("--budget", type=options.duration, default=1800, metavar="TIME", help="default: 30m")
+    add("--stage", action="append", choices=(*STAGES, "all"), metavar="STAGE",
+        help=f"{', '.join(STAGES)} or all (default: all but context)")  # fmt: skip
+    add(
+        "--dataset",
+        metavar="FILE",
+        help='JSON lines with a "prompt" each (default: random prompts)',
+    )
+    add("--allow-lossy", action="store_true", help="also try knobs that can change output quality")
+    add("--vllm", metavar="PATH", default="vllm", help="the vLLM executable")
+    add("--timeout", type=options.duration, default=1200, metavar="TIME",
+        help="when a start or a load counts as hung (default: 20m)")  # fmt: skip
+    add("--dry-run", action="store_true", help="show the plan, and start nothing")
+    add(
+        "-o",
+        "--output",
+        metavar="DIR",
+        help="for the journal and report (default: sweep/ beside CONFIG)",
+    )
+    groups = {"target": options.TARGET, "workload": options.WORKLOAD, "writing": (options.FORCE,)}
+    options.add_options(parser, groups)
+    options.add_format(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    vllm = shutil.which(args.vllm)
+    if not (vllm or args.dry_run):
+        raise TuneError(
+            f"cannot find the executable {args.vllm}", "Install vLLM, or name it with --vllm PATH."
+        )
+    subject = _subject(args, vllm)
+    stages = STAGES if "all" in (args.stage or ()) else args.stage or STAGES[:-1]
+    space = build_space(subject, stages, args.allow_lossy)
+    if args.stage == ["concurrency"] and not space.finds_concurrency:
+        raise UsageError("this stage needs an objective", "Add --ttft-sla-ms or --tpot-sla-ms.")
+    prompts = read_text(args.dataset) if args.dataset else ""
+    if args.dataset:  # a prompt that came twice would be served from the prefix cache
+        space = replace(space, most_requests=sum(map(bool, prompts.splitlines())))
+    if not vllm or args.dry_run:
+        return _dry_run(space, args)
+    folder = Path(args.output or Path(args.config).with_name("sweep"))
+    _tuned_files(args, subject, {})  # refuse now, not after half an hour
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with Journal(folder / "journal.jsonl", _inputs(subject, stages, args, prompts)) as journal:
+            dataset = Path(args.dataset).absolute() if args.dataset else None
+            runner = Runner(subject, os.path.abspath(vllm), folder, dataset, args.timeout)
+            with contextlib.closing(runner):
+                search = _search(space, journal, runner, args.budget)
+    except OSError as error:
+        raise TuneError(
+            f"cannot write in {folder}: {error.strerror}",
+            "Make room, and run this again to resume.",
+        ) from None
+    except KeyboardInterrupt:
+        console.note("Stopped. Run the same command again to resume.")
+        raise
+    _finish(search, subject, folder, args)
+    return 0
+
+
+def _subject(args: argparse.Namespace, vllm: str | None) -> Subject:
+    if not os.path.isfile(args.config):
+        raise TuneError(f"{args.config} is not a file", "Make one with `vllm-tune convert`.")
+    metadata = metadata_beside(vllm) if vllm else None
+    args.vllm_version = args.vllm_version or (metadata and version_of(metadata))
+    args.detect_hardware |= not (args.host_file or args.gpu)  # the servers run here
+    target = Inputs().target(args)
+    if not target.workload.in_flight:
+        raise UsageError("a sweep needs a load", "Add --concurrency N or --target-qps RATE.")
+    recipe = read_source(args.config, (), console.note)
+    for text in recipe.notes:
+        console.note(text)
+    subject = inspect(
+        recipe, target, Changes(), lambda e: console.note(f"Nothing is pruned by size. {e.cause}.")
+    )
+    config = subject.config
+    if (
+        len(recipe.servers) > 1
+        or spans_machines(config)
+        or launch_flags(config)
+        or not config.text("model")
+    ):
+        raise TuneError(
+            "a sweep needs one whole server on this machine",
+            "Give a config with a model and no $NAME.",
+        )
+    if unset := sorted(set(names_in(dict(config.env))) - os.environ.keys()):
+        raise TuneError(f"the config needs ${unset[0]}, which is not set", "Export it first.")
+    return subject
+
+
+def _inputs(
+    subject: Subject, stages: Any, args: argparse.Namespace, prompts: str
+) -> dict[str, Any]:
+    """What a journal's results hold for. The budget is left out, so that it can be extended."""
+    facts, config = subject.facts, subject.config
+    assert facts
+    host = facts.host and (facts.host.cpu_model, len(facts.host.allowed_cpus), facts.host.cpu_quota)
+    return {
+        "config": [config.flags, config.env, config.preloads],
+        "workload": [vars(facts.workload), checksum(prompts)],
+        "stages": [sorted(stages), args.allow_lossy],
+        "hardware": [host, [gpu.name for gpu in facts.gpus]],
+        "vLLM version": subject.table.label,
+    }
+
+
+def _dry_run(space: Space, args: argparse.Namespace) -> int:
+    moves = [(knob, move) for knob in space.knobs for move in knob.moves]
+    starts = 1 + sum(not knob.only_if_binding for knob, _ in moves) + 2 * bool(moves)
+    seconds = min(starts * TYPICAL_TRIAL_S, args.budget)
+    if args.format == "json":
+        listed = [{"knob": knob.name, "changes": move} for knob, move in moves]
+        console.print_json({"moves": listed, "server_starts": starts, "estimated_seconds": seconds})
+        return 0
+    rows = [(k.name, report.describe(m) + f" (if {k.lifts})" * k.only_if_binding) for k, m in moves]
+    rows += [("concurrency", "the highest that meets the objectives")] * space.finds_concurrency
+    rows += [("context", f"up to {length:,} tokens") for length, _ in space.contexts[:1]]
+    console.table([("the input", "as it is"), *rows], indent="")
+    console.say(
+        f"At most {starts} server starts with one round of confirmation: about {seconds / 60:.0f} "
+        f"min, guessing {TYPICAL_TRIAL_S} s each, of a budget of {args.budget / 60:.0f} min."
+    )
+    return 0
+
+
+def _search(space: Space, journal: Journal, runner: Runner, budget_s: float) -> Search:
+    if journal.trials:
+        console.note(f"Resuming after {len(journal.trials)} trial(s).")
+    input_failures = 0
+    with console.progress("Sweeping") as update:
+        while step := (search := Search(space, journal.trials, budget_s)).next_step():
+            number = len(journal.trials) + 1
+            update(budget_s - search.left_s, budget_s, f"Trial {number}: {step.phase}")
+            trial = runner.run(step, number)
+            journal.record(trial)
+            what = f"{report.describe(step.candidate)}; {step.concurrency} at once"
+            console.labelled(f"{number} {step.phase}", "cyan", f"{what}: {report.outcome(trial)}")
+            input_failures += bool(trial.failure and not search.baseline)
+            if input_failures == INPUT_ATTEMPTS:
+                raise TuneError(
+                    f"the input config does not serve: {trial.failure}",
+                    f"See `vllm-tune doctor --log {runner.folder}/trial-{number}/server.log`.",
+                )
+    return search
+
+
+def _tuned_files(
+    args: argparse.Namespace, subject: Subject, winner: Any, reason: str = ""
+) -> dict[Path, str]:
+    source, given = Path(args.config), subject.config
+    stem = source.stem if "config" in source.stem else f"{source.stem}.config"
+    names = (f"{stem}.tuned.yml", f"{stem.replace('config', 'env', 1)}.tuned.sh")
+    config = configured(given, winner, reason)
+    heading = comment(f"{source.name} with the changes that `vllm-tune sweep` measured")
+    texts = (
+        f"{heading}\n{render_config(config, given, subject.table)}",
+        f"{SOURCED}{heading}\n{render_env(config, given)}",
+    )
+    files = {
+        source.with_name(name): text
+        for name, text in seal_all(dict(zip(names, texts, strict=True))).items()
+    }
+    for change in compare(files, source.parent):
+        if change.objection and not args.force:
+            raise TuneError(
+                f"{change.path} {change.objection}", "Move it, or use --force to overwrite."
+            )
+    return files
+
+
+def _finish(search: Search, subject: Subject, folder: Path, args: argparse.Namespace) -> None:
+    reason = f"with the other measured values, {report.speedup(search):.2f}x the input's tokens/s"
+    files = _tuned_files(args, subject, search.winner, reason) if search.winner else {}
+    results = report.results(search)
+    files[folder / "results.json"] = json.dumps(results, indent=2) + "\n"
+    files[folder / "report.html"] = report.render_html(search, subject.config.text("model"))
+    write_all(files)
+    if args.format == "json":
+        console.print_json({**results, "files": list(files)})
+        return
+    for line in results["conclusions"]:
+        console.say(line)
+    if search.winner:
+        console.say(f"To keep it in `convert`: {results['options']}")
+    console.say(f"Wrote {', '.join(map(str, files))}")

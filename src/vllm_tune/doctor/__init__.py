@@ -1,0 +1,1 @@
+"""Read a server's log and metrics, and name its binding limit."""

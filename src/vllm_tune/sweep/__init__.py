@@ -1,0 +1,1 @@
+"""Find a faster config by measuring real servers."""

@@ -1,0 +1,72 @@
+import json
+import os
+import tarfile
+from typing import NamedTuple
+
+import pytest
+from hypothesis import HealthCheck, settings
+from support import SHARED
+
+from vllm_tune.cli.main import main
+from vllm_tune.plan import gather
+from vllm_tune.settings import release
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+    @property
+    def codes(self):
+        return {finding["code"] for finding in self.json["findings"]}
+
+
+@pytest.fixture(autouse=True)
+def isolated(request, tmp_path, tmp_path_factory, monkeypatch):
+    """Each test runs in an empty folder, with no Hub and no vLLM of the machine's own."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(release, "installed_metadata", lambda: None)
+    gather._load.cache_clear()
+    if not request.node.get_closest_marker("vllm"):
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
+        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+        monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run a command: words in the first argument are split, the others are kept whole."""
+
+    def run(words, *more):
+        capsys.readouterr()
+        try:
+            status = main([*words.split(), *map(os.fspath, more)])
+        except SystemExit as stop:
+            status = stop.code
+        return Result(status, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def captures(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("captures")
+    with tarfile.open(SHARED / "hosts.tar.xz") as archive:
+        archive.extraction_filter = getattr(tarfile, "tar_filter", None)
+        archive.extractall(folder)
+    return folder

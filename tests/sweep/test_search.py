@@ -1,0 +1,58 @@
+import random
+
+import pytest
+
+from vllm_tune.sweep.load import Measurement
+from vllm_tune.sweep.search import Knob, Search, Space
+from vllm_tune.sweep.trial import Trial
+from vllm_tune.workload import Workload
+
+KNOBS = [Knob(name, [{name: 1}, {name: 2}], lifts=name) for name in "abcd"]
+
+
+def simulate(speed, budget_s=1e9, limit=None):
+    space, trials = Space(Workload(concurrency=8), KNOBS), []
+    while step := (search := Search(space, trials, budget_s)).next_step():
+        runs = tuple(Measurement(rate, 1, None, 1, 1) for rate in speed(step))
+        trials.append(Trial(step, runs, 60, 20 * step.repeats, limit=limit))
+    return search
+
+
+def noisy(seed, start_noise, load_noise, gain=1):
+    draw = random.Random(seed).gauss
+
+    def speed(step):
+        start = draw(0, start_noise)
+        mean = 100 * (gain if step.candidate.get("c") == 1 else 1)
+        return [mean * (1 + start + draw(0, load_noise)) for _ in range(step.repeats)]
+
+    return speed
+
+
+@pytest.mark.parametrize("noise", [(0, 0.05), (0.05, 0.01), (0.1, 0.1), (0.01, 0.01)])
+def test_equal_candidates_rarely_give_a_claimed_gain(noise):
+    assert sum(bool(simulate(noisy(seed, *noise)).winner) for seed in range(400)) <= 20
+
+
+def test_a_real_gain_is_found_through_noise():
+    assert (
+        sum(simulate(noisy(seed, 0.02, 0.02, 1.2)).winner.get("c") == 1 for seed in range(100))
+        >= 95
+    )
+
+
+@pytest.mark.parametrize("budget_s", [100, 400, 600, 900])
+def test_the_budget_is_kept(budget_s):
+    search = simulate(lambda step: [100 + 30 * len(step.candidate)] * step.repeats, budget_s)
+    assert sum(trial.seconds for trial in search.trials) <= budget_s
+
+
+def test_the_binding_limit_goes_first_and_a_clear_loser_is_dropped():
+    search = simulate(lambda step: [50 if step.candidate else 100], limit="d")
+    assert [trial.step.candidate for trial in search.trials] == [
+        {},
+        {"a": 1},
+        {"d": 1},
+        {"b": 1},
+        {"c": 1},
+    ]
