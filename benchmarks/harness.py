@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from vllm_tune.sweep.server import serving
 from vllm_tune.workload import Workload
 
 ROOT = Path(__file__).resolve().parent.parent
+os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1")
 VLLM = str(Path(os.environ.get("TEST_VLLM_CPU", ROOT / ".vllm/cpu")) / "bin/vllm")
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TIMEOUT_S = 900
@@ -44,3 +46,15 @@ def server_for(flags, env=None, model_config=None):
 def drive(server, tokens_in, tokens_out, concurrency, requests, seed=0, model=("bench", SMOLLM)):
     workload = Workload(tokens_in, tokens_out, concurrency)
     return measure(VLLM, server, Load(*model, workload, requests, seed), TIMEOUT_S)
+
+
+def upstream_command(script, recipe, folder, *options):
+    """Upstream's converter needs vLLM to detect hardware, so it runs in vLLM's Python."""
+    outputs = ["--config-out", folder / "config.yml", "--env-out", folder / "env.sh"]
+    return [Path(VLLM).with_name("python"), script, recipe, *outputs, *options]
+
+
+def upstream_convert(script, recipe, folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    command = upstream_command(script, recipe, folder, "--detect-hardware")
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)

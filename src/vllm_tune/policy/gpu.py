@@ -99,9 +99,18 @@ def memory(config: Config, facts: Facts) -> Iterator[Decision]:
         # A KV connector allocates buffers that vLLM does not measure.
         if "kv-transfer-config" not in config.flags:
             yield Decision(FRACTION, None, "this release sizes the cache from what is really free")
-    elif asked and (found := try_estimate(config, facts)):
-        budget = found.budget
-        if asked > DEFAULT_FRACTION and (budget.failure or budget.warm_up_is_tight):
-            yield Decision(FRACTION, None, f"{asked:g} leaves too little for graphs and warm-up")
-        elif asked < DEFAULT_FRACTION and not found.holds_context:
+    elif found := try_estimate(config, facts):
+        if found.budget.failure or found.budget.warm_up_is_tight:
+            reason = f"{found.effective.fraction:g} leaves too little for graphs and warm-up"
+            yield Decision(FRACTION, _fraction_with_room(config, facts), reason)
+        elif asked and asked < DEFAULT_FRACTION and not found.holds_context:
             yield Decision(FRACTION, None, f"{asked:g} is too small for this model on this GPU")
+
+
+def _fraction_with_room(config: Config, facts: Facts) -> float | None:
+    """None where vLLM's own default will do."""
+    for fraction in (None, 0.9, 0.85, 0.8, 0.75):
+        found = try_estimate(config.what_if({FRACTION: fraction}), facts)
+        if found and not found.budget.failure:
+            return fraction
+    return None
