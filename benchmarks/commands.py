@@ -28,7 +28,8 @@ MEASURE = """
 import os, sys, time
 began = time.perf_counter()
 quiet = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_WRONLY, 0) for fd in (1, 2)]
-_, status, usage = os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ, file_actions=quiet), 0)
+child = os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ, file_actions=quiet)
+_, status, usage = os.wait4(child, 0)
 print(status, time.perf_counter() - began, usage.ru_maxrss / 1024)
 """
 results = {}
@@ -63,9 +64,9 @@ def compare(commands, runs, fresh="out"):
 
 
 def manifest(count):
+    gpus = ("h100", "l40s:2", "l4")
     entries = (
-        "- "
-        f"{{output: out/{n}, source: qwen3-8b-h100, gpu: '{('h100', 'l40s:2', 'l4')[n % 3]}', concurrency: {n + 1}}}\n"
+        f"- {{output: out/{n}, source: qwen3-8b-h100, gpu: {gpus[n % 3]}, concurrency: {n + 1}}}\n"
         for n in range(count)
     )
     return write(f"{count}.yml", "deployments:\n" + "".join(entries))
@@ -105,7 +106,7 @@ with tempfile.TemporaryDirectory() as scratch:
             "upstream convert": upstream_command(script, "r.json", Path("out")),
             "convert": "convert r.json -o out",
             "convert --detect-hardware": "convert r.json -o out --detect-hardware",
-            "convert, 512 CPUs": "convert r.json -o out --host-file large.json --model-config model",
+            "convert, 512 CPUs": "convert llama-3.1-8b-xeon6 -o out --host-file large.json",
             "explain": "explain r.json --gpu h100 --model-config model",
             "detect": "detect",
             "detect, 512 CPUs": "detect --sysroot large",

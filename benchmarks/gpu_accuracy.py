@@ -5,7 +5,6 @@ python benchmarks/gpu_accuracy.py FOLDER_WITH_runs.json
 
 import json
 import sys
-from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, median
 
@@ -30,7 +29,7 @@ shapes = {run["model"]: read_shape(from_folder(folder / run["model_config"])) fo
 
 
 def error(run, terms):
-    config = replace(parse_argv(run["args"], table), env=run["env"])
+    config = parse_argv(run["args"], table)._replace(env=run["env"])
     facts = Facts(table.version, "cuda", None, parse_gpu_option("h100"), shapes[run["model"]])
     return abs(
         estimate(config, facts, terms).kv_cache_tokens / run["figures"]["kv_cache_tokens"] - 1

@@ -1,7 +1,7 @@
 """The traffic that a server is planned for."""
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 # Stand in for a length that the user left out while giving the rest of a workload.
 TYPICAL_INPUT_TOKENS = 1024
@@ -10,8 +10,7 @@ TYPICAL_OUTPUT_TOKENS = 256
 TYPICAL_TPOT_MS = 50.0
 
 
-@dataclass(frozen=True)
-class Workload:
+class Workload(NamedTuple):
     input_tokens: int | None = None
     output_tokens: int | None = None
     concurrency: int | None = None
@@ -20,7 +19,7 @@ class Workload:
     target_qps: float | None = None
 
     def __bool__(self) -> bool:
-        return any(value is not None for value in vars(self).values())
+        return any(value is not None for value in self)
 
     @property
     def request_tokens(self) -> int:
@@ -47,5 +46,5 @@ class Workload:
 
     def options(self) -> list[str]:
         """The command-line options that state this workload."""
-        stated = {name: value for name, value in vars(self).items() if value is not None}
+        stated = {name: value for name, value in self._asdict().items() if value is not None}
         return [f"--{name.replace('_', '-')} {value:.10g}" for name, value in stated.items()]

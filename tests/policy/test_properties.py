@@ -1,7 +1,5 @@
 """No plan that is written may overcommit anything. The sums here are not the engine's."""
 
-from dataclasses import replace
-
 from hypothesis import event, given, settings
 from hypothesis import strategies as st
 from support import GIB, HYBRID, LLAMA_70B, llama, rendering
@@ -61,7 +59,7 @@ def hosts(draw):
 def planned(target, shape, words):
     recipe = read_rendering(Document(rendering(words, ""), "r"), "r")
     try:
-        plan = build_plan(replace(recipe, model_config=shape), target, Changes())
+        plan = build_plan(recipe._replace(model_config=shape), target, Changes())
     except CannotRunError as error:
         event(error.code)
         return None

@@ -110,7 +110,9 @@ def _settings(subject: Subject | None, start: Start, logged: dict[str, Any]) -> 
         effective = resolve(subject.config, subject.facts)
         return Settings(seqs or effective.max_num_seqs, tokens or effective.max_num_batched_tokens)
     if subject:
-        return Settings(seqs or subject.config.count(SEQS), tokens or subject.config.count(TOKENS))
+        return Settings(
+            seqs or subject.config.number(SEQS), tokens or subject.config.number(TOKENS)
+        )
     return Settings(seqs, tokens)
 
 

@@ -102,8 +102,8 @@ def _settings(subject: Subject, found: Estimate) -> dict[str, Any]:
         "optimization-level": effective.optimization_level,
         "max-cudagraph-capture-size": max(effective.capture_sizes, default=0),
         "api-server-count": effective.api_servers,
-        "renderer-num-workers": config.count("renderer-num-workers", 1),
-        "stream-interval": config.count("stream-interval", 1),
+        "renderer-num-workers": config.number("renderer-num-workers", 1),
+        "stream-interval": config.number("stream-interval", 1),
         "scheduling-policy": config.text("scheduling-policy", "fcfs"),
     }
 

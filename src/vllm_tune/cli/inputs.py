@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-from dataclasses import replace
 from typing import Any
 
 from vllm_tune.cli import console
@@ -48,7 +47,7 @@ class Inputs:
             args.source, args.model, hardware, args.strategy, features, args.no_recipe
         )
         recipe = self._recipe(selection, args.api_base)
-        return replace(recipe, hardware=args.hardware.lower()) if args.hardware else recipe
+        return recipe._replace(hardware=args.hardware.lower()) if args.hardware else recipe
 
     def _resolve(self, selection: Selection, api_base: str) -> Recipe:
         return resolve(selection, self._catalogue(api_base), console.choose)

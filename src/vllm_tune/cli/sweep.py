@@ -146,7 +146,7 @@ def _inputs(
     host = facts.host and (facts.host.cpu_model, len(facts.host.allowed_cpus), facts.host.cpu_quota)
     return {
         "config": [config.flags, config.env, config.preloads],
-        "workload": [vars(facts.workload), checksum(prompts)],
+        "workload": [facts.workload._asdict(), checksum(prompts)],
         "stages": [sorted(stages), args.allow_lossy],
         "hardware": [host, [gpu.name for gpu in facts.gpus]],
         "vLLM version": subject.table.label,

@@ -161,7 +161,7 @@ def _budget(seen: Observation, settings: Settings, subject: Subject | None) -> t
 
 def _front_end(seen: Observation, _: Settings, subject: Subject | None) -> tuple[str, str, str]:
     servers = 2 * (
-        subject.config.count("api-server-count", seen.engines) if subject else seen.engines
+        subject.config.number("api-server-count", seen.engines) if subject else seen.engines
     )
     fix = (
         f"Use --set api-server-count={servers}, with a core for each, beside one for each "

@@ -100,23 +100,23 @@ def resolve(config: Config, facts: Facts) -> Effective:
     )
     loads_encoders = _loads_encoders(config)
     item_tokens = _item_tokens(config, model) if model and loads_encoders else 0
-    length = config.count(LENGTH, model_lengths(model, facts.version)[0] if model else 0)
+    length = config.number(LENGTH, model_lengths(model, facts.version)[0] if model else 0)
     tokens, seqs = _batch(config, facts, length, max(item_tokens, 0 if chunked else length))
-    speculative = Config(config.mapping("speculative-config")).count("num_speculative_tokens")
-    speculative = speculative or config.count("spec-tokens")
+    speculative = Config(config.mapping("speculative-config")).number("num_speculative_tokens")
+    speculative = speculative or config.number("spec-tokens")
     level = config.text("optimization-level", "2")
     level = "0" if config.switch("enforce-eager") else level if level.isdecimal() else "2"
     has_graphs = level != "0" and facts.platform in ("cuda", "rocm")
     dtype = _dtype(config, facts, is_pooling)
     cpu_cache = config.env.get(CPU_CACHE_GIB, "") if on_cpu else ""
-    cache_bytes = (int(cpu_cache) * GIB if cpu_cache.isdecimal() else 0) or config.count(
+    cache_bytes = (int(cpu_cache) * GIB if cpu_cache.isdecimal() else 0) or config.number(
         CACHE_BYTES
     )
     extensible = (
         facts.version >= behaviour.EXTENSIBLE_CACHE
         and facts.platform in GPU_PLATFORMS
         and config.switch("enable-extensible-kv-cache", True)
-        and not (cache_bytes or config.count("num-gpu-blocks-override"))
+        and not (cache_bytes or config.number("num-gpu-blocks-override"))
     )
     return Effective(
         layout=layout,
@@ -126,7 +126,7 @@ def resolve(config: Config, facts: Facts) -> Effective:
         max_num_seqs=seqs,
         max_num_batched_tokens=max(length, 2048) if reference_mla else tokens,
         item_tokens=item_tokens,
-        block_size=16 if reference_mla else config.count("block-size", _block_size(facts)),
+        block_size=16 if reference_mla else config.number("block-size", _block_size(facts)),
         chunked_prefill=chunked,
         prefix_caching=config.switch("enable-prefix-caching", not uncached) and not reference_mla,
         async_scheduling=config.switch("async-scheduling", not is_pooling) and not on_cpu,
@@ -150,9 +150,9 @@ def _batch(config: Config, facts: Facts, length: int, least_tokens: int) -> tupl
         tokens = 256
     if config.text("performance-mode") == "throughput":
         tokens, seqs = 2 * tokens, 2 * seqs
-    tokens, seqs = max(tokens, least_tokens), config.count(SEQS, seqs)
-    tokens = config.count(TOKENS, min(tokens, seqs * length or tokens))
-    return tokens, config.count(SEQS, min(seqs, tokens))
+    tokens, seqs = max(tokens, least_tokens), config.number(SEQS, seqs)
+    tokens = config.number(TOKENS, min(tokens, seqs * length or tokens))
+    return tokens, config.number(SEQS, min(seqs, tokens))
 
 
 def _loads_encoders(config: Config) -> bool:
@@ -200,8 +200,8 @@ def _capture_sizes(
     largest = min(2 * decode_tokens, 1024 if is_blackwell else 512)
     if facts.model and facts.model.model_type == "gpt_oss":  # vLLM overrides it for this class
         largest = 1024
-    largest = compilation.count("max_cudagraph_capture_size", largest)
-    largest = min(config.count("max-cudagraph-capture-size", largest), tokens, 1 << 16)
+    largest = compilation.number("max_cudagraph_capture_size", largest)
+    largest = min(config.number("max-cudagraph-capture-size", largest), tokens, 1 << 16)
     small = range(1, 33) if config.text("performance-mode") == "interactivity" else (1, 2, 4)
     sizes = {*small, *range(8, 256, 8), *range(256, largest + 1, 16)}
     return tuple(sorted(size for size in sizes if size <= largest))
@@ -224,8 +224,8 @@ def _api_servers(config: Config, layout: Layout) -> int:
     if config.switch("data-parallel-external-lb") or "data-parallel-rank" in config.flags:
         default = 1
     elif config.switch("data-parallel-hybrid-lb") or "data-parallel-start-rank" in config.flags:
-        default = config.count("data-parallel-size-local", 1)
-    return config.count("api-server-count", default)
+        default = config.number("data-parallel-size-local", 1)
+    return config.number("api-server-count", default)
 
 
 def prefill_steps(config: Config, effective: Effective, prompt_tokens: int) -> tuple[int, int]:
@@ -233,5 +233,5 @@ def prefill_steps(config: Config, effective: Effective, prompt_tokens: int) -> t
     if not effective.chunked_prefill:
         return 1, 1
     budget = effective.max_num_batched_tokens
-    shared = min(budget, config.count("long-prefill-token-threshold", budget))
+    shared = min(budget, config.number("long-prefill-token-threshold", budget))
     return ceil_div(prompt_tokens, budget), ceil_div(prompt_tokens, shared)

@@ -188,7 +188,7 @@ def _stage(
         raise CannotEstimateError("we have no memory model for this target")
     budget = min(budgets, key=lambda b: (not b.failure, b.kv_cache_bytes))
     cache = lay_out(caches, config, effective)
-    if override := config.count("num-gpu-blocks-override"):
+    if override := config.number("num-gpu-blocks-override"):
         budget = budget._replace(kv_cache_bytes=override * cache.block_bytes, uncertainty_bytes=0)
     blocks = max(budget.kv_cache_bytes, 0) // cache.block_bytes if cache.block_bytes else 0
     null_blocks = blocks > 0 and facts.version >= behaviour.NULL_BLOCK_RESERVED

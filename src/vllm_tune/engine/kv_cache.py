@@ -93,7 +93,7 @@ def lay_out(
         is_latent = any(cache.is_latent for cache in token_bytes)
         alignment = max(block_size, MLA_BLOCK_ALIGNMENT * is_latent)
         block_size = round_up(ceil_div(max(states), max(token_bytes.values())), alignment)
-    context_ranks = config.count("decode-context-parallel-size", 1)
+    context_ranks = config.number("decode-context-parallel-size", 1)
     # A KV connector turns the hybrid manager off unless the config says otherwise.
     whole = config.switch("disable-hybrid-kv-cache-manager", "kv-transfer-config" in config.flags)
     if whole and any(cache.kind == "full" for cache in token_bytes):

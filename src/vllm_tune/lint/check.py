@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 
 from vllm_tune.documents.text import beside, decode, read_bytes, read_text
 from vllm_tune.errors import CannotEstimateError, TuneError
@@ -51,12 +50,12 @@ def check_config(path: str, target: Target) -> list[Finding]:
     text, env_text = decode(data, path), decode(env_data, env_path or "")
     entries, env = parse_entries(text, path), parse_env(env_text, env_path or "")
     readings = [read_entry(entry, target.table) for entry in entries or ()]
-    config = replace(to_config(readings), env=env.variables, preloads=env.preloads)
+    config = to_config(readings)._replace(env=env.variables, preloads=env.preloads)
     config_seal, env_seal = read_seal(text), read_seal(env_text)
     set_ids = (config_seal and config_seal.set_id, env_seal and env_seal.set_id)
     subject = files.Files(None if entries is None else readings, config, data, env_data, set_ids)
     # A `$NAME` has its own finding, so the other rules take it for a placeholder.
-    marked = replace(config, flags=map_text(mark, dict(config.flags)))
+    marked = config._replace(flags=map_text(mark, dict(config.flags)))
     findings = [*files.RULES.check(subject), *_check_settings(marked, target)]
 
     lines = {reading.key: reading.entry.line for reading in readings}

@@ -79,7 +79,7 @@ def cpu_host(process: Process) -> Host | None:
 
 
 def port(config: Config) -> int:
-    return config.count("port", DEFAULT_PORT)
+    return config.number("port", DEFAULT_PORT)
 
 
 def published_address(config: Config) -> str:

@@ -1,7 +1,6 @@
 """All the files of a plan, by their names within the output folder."""
 
 import json
-from dataclasses import replace
 
 from vllm_tune.output.config_yml import comment, launch_flags, render_config
 from vllm_tune.output.scripts import (
@@ -85,7 +84,7 @@ def _without_generated_paths(plan: Plan, process: Process) -> Config:
     """serve.sh supplies the path of a JSON file that we write, so env.sh need not ask."""
     ours = {file.variable for file in plan.recipe.json_files}
     env = {k: v for k, v in process.config.env.items() if k not in ours or v != placeholder(k)}
-    return replace(process.config, env=env) if ours else process.config
+    return process.config._replace(env=env) if ours else process.config
 
 
 def needed_variables(plan: Plan, name: str) -> list[str]:

@@ -1,7 +1,7 @@
 """The line that marks a file as ours, and shows whether it was edited since."""
 
-import hashlib
 import re
+import zlib
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ class Seal(NamedTuple):
 def checksum(text: str) -> str:
     """Blind to what editors do unasked: trailing spaces and blank lines at the end."""
     lines = "\n".join(line.rstrip() for line in text.rstrip().split("\n"))
-    return hashlib.sha256(lines.encode(errors="replace")).hexdigest()[:12]
+    return f"{zlib.crc32(lines.encode(errors='replace')):08x}"
 
 
 def vouch_for(text: str) -> str:

@@ -1,6 +1,6 @@
 """Build the plan for a recipe on a target, or refuse it."""
 
-import hashlib
+import zlib
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -51,7 +51,7 @@ class Plan(NamedTuple):
     def digest(self) -> str:
         """Identifies the recipe's settings, without its secrets."""
         settings = [(process.given.flags, process.given.env) for process in self.processes]
-        return hashlib.sha256(ascii(settings).encode()).hexdigest()[:12]
+        return f"{zlib.crc32(ascii(settings).encode()):08x}"
 
 
 def build_plan(recipe: Recipe, target: Target, changes: Changes) -> Plan:

@@ -1,7 +1,6 @@
 """From a recipe's server to canonical settings, with the user's changes and no secrets."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 from vllm_tune.errors import TuneError
 from vllm_tune.plan.request import Changes
@@ -47,7 +46,7 @@ def _merge(server: Server, changes: Changes, table: FlagTable, as_vllm_reads: bo
     else:
         config = parse_argv([fill(word, changes.variables) for word in server.argv], table)
     env = {name: fill(text, changes.variables) for name, text in server.env.items()}
-    config = repair(replace(config, env=env, preloads=server.preloads), table)
+    config = repair(config._replace(env=env, preloads=server.preloads), table)
     if not (changes.sets or changes.unsets or changes.env):
         return config
     check_variables(changes.env, "--env")

@@ -63,7 +63,7 @@ def _as_asked(config: Config) -> Layout:
     keys = (TP, PP, DP)
     if not any(map(config.is_pinned, keys)):
         return Layout.of(config)
-    return Layout(*(config.count(key, 1) if config.is_pinned(key) else 1 for key in keys))
+    return Layout(*(config.number(key, 1) if config.is_pinned(key) else 1 for key in keys))
 
 
 def _layouts(nodes: int, config: Config, facts: Facts) -> list[Layout]:
@@ -72,7 +72,7 @@ def _layouts(nodes: int, config: Config, facts: Facts) -> list[Layout]:
     most_replicas = max(requests // REQUESTS_PER_REPLICA, 1) if requests else nodes
     if not facts.model or facts.model.experts:
         # Replicas of an MoE model are not independent: they share experts and move in step.
-        most_replicas = config.count(DP, 1)
+        most_replicas = config.number(DP, 1)
     layouts = (
         layout
         for layout in all_layouts(nodes, config, facts)

@@ -19,14 +19,14 @@ def is_legal(layout: Layout, config: Config, facts: Facts) -> bool:
     """Whether the model divides this way, and the user's own sizes are kept."""
     keys = (TP, PP, DP)
     if any(
-        config.is_pinned(k) and config.count(k, 1) != n for k, n in zip(keys, layout, strict=True)
+        config.is_pinned(k) and config.number(k, 1) != n for k, n in zip(keys, layout, strict=True)
     ):
         return False
-    if layout.tp % config.count("decode-context-parallel-size", 1):
+    if layout.tp % config.number("decode-context-parallel-size", 1):
         return False
     if not (model := facts.model):
         # A divisor of a TP that works also works.
-        return config.count(TP, 1) % layout.tp == 0 and layout.pp <= config.count(PP, 1)
+        return config.number(TP, 1) % layout.tp == 0 and layout.pp <= config.number(PP, 1)
     trial = config.what_if(dict(zip(keys, layout, strict=True)))
     return not (head_problem(model, layout) or shard_problem(model, trial, facts.version))
 
@@ -34,7 +34,7 @@ def is_legal(layout: Layout, config: Config, facts: Facts) -> bool:
 def all_layouts(devices: int, config: Config, facts: Facts) -> Iterator[Layout]:
     """Every legal layout that has no more ranks than there are devices."""
     powers_of_two = {1 << shift for shift in range(devices.bit_length())}
-    for tp in sorted({*powers_of_two, config.count(TP, 1)}):
+    for tp in sorted({*powers_of_two, config.number(TP, 1)}):
         for pp in range(1, devices // tp + 1):
             for dp in range(1, devices // (tp * pp) + 1):
                 if is_legal(Layout(tp, pp, dp), config, facts):
@@ -53,7 +53,7 @@ def layout_decisions(layout: Layout, config: Config, reason: str) -> Iterator[De
 def wanted_lengths(config: Config, facts: Facts, ample: int | None) -> tuple[int, int]:
     """The context that we would like a layout to hold, and the least that we accept."""
     full = resolve(config, facts).max_model_len
-    if config.is_pinned(LENGTH) and config.count(LENGTH):
+    if config.is_pinned(LENGTH) and config.number(LENGTH):
         return full, full
     needed = facts.workload.request_tokens
     least = min(full, needed or SHORTEST_USEFUL_CONTEXT)

@@ -1,7 +1,6 @@
 """The order in which the policies decide."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 
 from vllm_tune.engine.facts import Facts
 from vllm_tune.policy import context, cpu, gpu, scheduler
@@ -37,7 +36,7 @@ def tune(config: Config, facts: Facts, refit_layout: bool, tune_scheduler: bool)
     if host := facts.cpu_host:
         # A larger batch needs more room beside the cache.
         config = config.apply(cpu_memory(config, host, facts))
-        config = replace(config, preloads=not config.is_pinned("LD_PRELOAD"))
+        config = config._replace(preloads=not config.is_pinned("LD_PRELOAD"))
     for policy in SAFETY_POLICIES:
         config = config.apply(policy(config, facts))
     return config

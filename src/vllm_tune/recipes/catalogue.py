@@ -4,7 +4,6 @@ import functools
 import os
 import posixpath
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any, Protocol
 
 from vllm_tune.documents.text import as_mapping, parse_json, read_text
@@ -124,7 +123,7 @@ class Catalogue:
         choices = {"model": model, **{key: rendering.text(key) for key in ("hardware", "strategy")}}
         label = "{model} on {hardware}, {strategy}".format_map(choices)
         recipe = with_page(read_rendering(rendering, label), page, rendering, features)
-        return replace(recipe, choices=choices, is_remote=True)
+        return recipe._replace(choices=choices, is_remote=True)
 
 
 def recommended_command(page: Document) -> Document:

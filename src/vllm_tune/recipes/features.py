@@ -1,7 +1,6 @@
 """A model page's opt-in features, minimum release and variants, applied to a rendering."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from vllm_tune.errors import CannotRunError, TuneError
 from vllm_tune.recipes.command import marked
@@ -16,8 +15,7 @@ def with_page(
     extra = [word for name in features for word in _feature_words(name, page, rendering, variant)]
     minimums = (part.text("min_vllm_version") for part in (page.section("model"), variant))
     others = map(variants.section, variants.values)
-    return replace(
-        recipe,
+    return recipe._replace(
         servers=tuple(s._replace(argv=s.argv + marked(extra)) for s in recipe.servers),
         min_versions=(*recipe.min_versions, *minimums),
         variants={v.text("model_id"): v.text("precision") for v in others if v.text("model_id")},

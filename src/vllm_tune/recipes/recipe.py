@@ -1,7 +1,6 @@
 """A recipe: the processes to run, whatever source described them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from vllm_tune.errors import TuneError
@@ -39,8 +38,7 @@ class JsonFile(NamedTuple):
     processes: tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class Recipe:
+class Recipe(NamedTuple):
     label: str
     servers: tuple[Server, ...]
     # Started before the servers, and after them.
@@ -52,12 +50,12 @@ class Recipe:
     install: str = ""
     min_versions: tuple[str, ...] = ()
     # The catalogue's other checkpoints of this model: id and precision.
-    variants: Mapping[str, str] = field(default_factory=dict)
+    variants: Mapping[str, str] = {}
     # A bundled recipe carries its model's config.json and checkpoint size.
     model_config: Mapping[str, Any] | None = None
     checkpoint_bytes: int | None = None
     # The model, hardware and strategy that discovery settled on.
-    choices: Mapping[str, str] = field(default_factory=dict)
+    choices: Mapping[str, str] = {}
     is_remote: bool = False
     notes: tuple[str, ...] = ()
 

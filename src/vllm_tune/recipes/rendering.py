@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from vllm_tune.errors import CannotRunError
 from vllm_tune.recipes.command import helper_arguments, marked, read_command, serve_arguments
@@ -67,7 +66,7 @@ def _helper(rendering: Document, name: str, machine: str) -> Helper | None:
 
 
 def _single_node(rendering: Document, recipe: Recipe) -> Recipe:
-    return replace(recipe, servers=(_server(rendering),))
+    return recipe._replace(servers=(_server(rendering),))
 
 
 def _workers(rendering: Document, prefix: str, head: Server) -> Iterator[tuple[int, Server]]:
@@ -86,7 +85,7 @@ def _multi_node(rendering: Document, recipe: Recipe) -> Recipe:
         worker._replace(name=f"worker-{rank}", machine=f"node {rank + 1}")
         for rank, worker in _workers(rendering, "", head)
     )
-    return replace(recipe, servers=(head, *workers))
+    return recipe._replace(servers=(head, *workers))
 
 
 def _value_after(argv: Sequence[str], flag: str) -> str:
@@ -126,7 +125,7 @@ def _prefill_decode(rendering: Document, recipe: Recipe) -> Recipe:
             name, machine = f"{role}-worker-{rank}", f"{role} node {rank + 1}"
             servers.append(follower._replace(name=name, machine=machine))
     router = _helper(rendering, "router", "any machine that reaches both roles")
-    return replace(recipe, servers=tuple(servers), router=router)
+    return recipe._replace(servers=tuple(servers), router=router)
 
 
 def _kv_store(rendering: Document, recipe: Recipe) -> Recipe:
@@ -154,8 +153,7 @@ def _kv_store(rendering: Document, recipe: Recipe) -> Recipe:
         _helper(rendering, "master", "any machine that every instance reaches"),
         _helper(rendering, "store", "each machine that lends its memory"),
     )
-    return replace(
-        recipe,
+    return recipe._replace(
         servers=tuple(servers),
         stores=tuple(filter(None, stores)),
         router=_helper(rendering, "router", "any machine that reaches every instance"),

@@ -3,8 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm_tune.documents import yaml_text
 from vllm_tune.documents.text import as_mapping, parse_json, read_text
@@ -28,8 +27,7 @@ RECIPE_KEYS = re.compile(
 STARTS_WITH_KEY = re.compile(r"""(?:[ \t]*(?:#.*|---.*|%.*)?\n)*[ \t]*["']?[\w.=+-]+["']? *:\s""")
 
 
-@dataclass(frozen=True)
-class Selection:
+class Selection(NamedTuple):
     """Which recipe the user asked for."""
 
     source: str | None = None
@@ -77,7 +75,7 @@ def read_source(source: str, features: Sequence[str], note: Callable[[str], None
         from vllm_tune.recipes.http import get_cached
 
         recipe = _read_text(get_cached(source, note), public_url(source), features)
-        return replace(recipe, is_remote=True)
+        return recipe._replace(is_remote=True)
     if not os.path.isfile(source) and source.lower() in bundled.paths():
         return _read_recipe(bundled.document(source.lower()), source.lower(), features)
     if source != "-" and not os.path.exists(source):
@@ -89,7 +87,7 @@ def read_source(source: str, features: Sequence[str], note: Callable[[str], None
     recipe = _read_text(read_text(source), name, features)
     if source != "-" and recipe.servers[0].entries and (env_file := env_beside(source)):
         recipe = _with_env_file(recipe, env_file)
-    return replace(recipe, label=os.path.basename(name))
+    return recipe._replace(label=os.path.basename(name))
 
 
 def _read_text(text: str, name: str, features: Sequence[str]) -> Recipe:
@@ -128,4 +126,4 @@ def _with_env_file(recipe: Recipe, path: str) -> Recipe:
     server = recipe.servers[0]._replace(env=env.variables, preloads=env.preloads)
     lines = ", ".join(map(str, dict.fromkeys(env.skipped_lines)))
     notes = (f"{path}: the commands on line {lines} are not carried over.",) if lines else ()
-    return replace(recipe, servers=(server,), notes=notes)
+    return recipe._replace(servers=(server,), notes=notes)

@@ -22,8 +22,8 @@ def limit_exceeds_limit(subject: Subject) -> Iterator[Problem]:
     `max-num-batched-tokens`."""
     config = subject.config
     for key, ceiling in CEILINGS:
-        if config.count(key) > config.count(ceiling) > 0:
-            message = f"{key} ({config.count(key)}) exceeds {ceiling} ({config.count(ceiling)})"
+        if config.number(key) > config.number(ceiling) > 0:
+            message = f"{key} ({config.number(key)}) exceeds {ceiling} ({config.number(ceiling)})"
             yield Problem(key, message, f"Lower {key}, or raise {ceiling}.")
 
 
@@ -32,7 +32,7 @@ def budget_below_context(subject: Subject) -> Iterator[Problem]:
     """Without chunked prefill a whole prompt must fit in one step, so
     `max-num-batched-tokens` must reach `max-model-len`."""
     config = subject.config
-    tokens, length = config.count("max-num-batched-tokens"), config.count("max-model-len")
+    tokens, length = config.number("max-num-batched-tokens"), config.number("max-model-len")
     is_chunked = config.switch("enable-chunked-prefill", True)
     if subject.estimate:
         effective = subject.estimate.effective
@@ -48,7 +48,7 @@ def conflicting_flags(subject: Subject) -> Iterator[Problem]:
     """Two flags exclude each other: API servers on a headless node, two load-balancing
     modes, or an option given both alone and inside its JSON config."""
     config = subject.config
-    if config.switch("headless") and config.count("api-server-count"):
+    if config.switch("headless") and config.number("api-server-count"):
         yield Problem("api-server-count", "a headless node runs no API server", "Unset it.")
     is_external = config.switch("data-parallel-external-lb") or "data-parallel-rank" in config.flags
     if is_external and config.switch("data-parallel-hybrid-lb"):
@@ -78,8 +78,8 @@ def missing_companion(subject: Subject) -> Iterator[Problem]:
 def nodes_mismatch(subject: Subject) -> Iterator[Problem]:
     """The ranks do not divide among `nnodes`, or `node-rank` is not one of the nodes."""
     config = subject.config
-    nodes = config.count("nnodes", 1)
-    ranks = Layout.of(config).ranks * config.count("prefill-context-parallel-size", 1)
+    nodes = config.number("nnodes", 1)
+    ranks = Layout.of(config).ranks * config.number("prefill-context-parallel-size", 1)
     if any(
         names_in(value) for key, value in config.flags.items() if key.endswith(("size", "nodes"))
     ):
@@ -87,8 +87,8 @@ def nodes_mismatch(subject: Subject) -> Iterator[Problem]:
     if ranks % nodes:
         message = f"{ranks} ranks do not divide among {nodes} nodes"
         yield Problem("nnodes", message, "Change nnodes or the parallel sizes.")
-    if config.count("node-rank") >= nodes > 1:
-        message = f"node-rank {config.count('node-rank')} is not among {nodes} nodes"
+    if config.number("node-rank") >= nodes > 1:
+        message = f"node-rank {config.number('node-rank')} is not among {nodes} nodes"
         yield Problem("node-rank", message, f"Use 0 to {nodes - 1}.")
 
 

@@ -53,8 +53,8 @@ def context_exceeds_model(subject: Subject) -> Iterator[Problem]:
     allowed = config.env.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "").lower() in ("1", "true")
     if facts and facts.model and facts.model.position_limit and not allowed:
         _, longest = model_lengths(facts.model, facts.version)
-        if config.count(LENGTH) > longest:
-            message = f"{LENGTH} is {config.count(LENGTH):,}, and the model allows {longest:,}"
+        if config.number(LENGTH) > longest:
+            message = f"{LENGTH} is {config.number(LENGTH):,}, and the model allows {longest:,}"
             yield Problem(LENGTH, message, f"Use --max-model-len {longest}.")
 
 
@@ -78,7 +78,7 @@ def budget_below_item(subject: Subject) -> Iterator[Problem]:
     """The model must prefill an image or video in one step, and
     `max-num-batched-tokens` is too small for it."""
     item = resolve(subject.config, subject.facts).item_tokens if subject.facts else 0
-    if 0 < (tokens := subject.config.count(TOKENS)) < item:
+    if 0 < (tokens := subject.config.number(TOKENS)) < item:
         message = f"one multimodal item takes {item} tokens, above the budget of {tokens}"
         yield Problem(TOKENS, message, f"Raise it to {item}, or unset it.")
 

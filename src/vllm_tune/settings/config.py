@@ -3,7 +3,6 @@
 import enum
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 # A flag's value: a bool, a number, text, or JSON made of those. None removes the flag.
@@ -52,11 +51,10 @@ def show(value: Value) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
-@dataclass(frozen=True)
-class Config:
+class Config(NamedTuple):
     flags: Mapping[str, Value]
-    env: Mapping[str, str] = field(default_factory=dict)
-    decisions: Mapping[str, Decision] = field(default_factory=dict)
+    env: Mapping[str, str] = {}
+    decisions: Mapping[str, Decision] = {}
     # Whether env.sh preloads Intel OpenMP and tcmalloc where it finds them.
     preloads: bool = False
 
@@ -88,7 +86,7 @@ class Config:
 
     # The getters skip values of the wrong type: rules report those, and some are placeholders.
 
-    def count(self, key: str, default: int = 0) -> int:
+    def number(self, key: str, default: int = 0) -> int:
         value = self.flags.get(key)
         return value if type(value) is int and value > 0 else default
 

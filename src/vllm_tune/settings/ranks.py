@@ -16,7 +16,7 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, config: Config) -> "Layout":
-        return cls(*(config.count(key, 1) for key in (TP, PP, DP)))
+        return cls(*(config.number(key, 1) for key in (TP, PP, DP)))
 
     @property
     def replica_ranks(self) -> int:
@@ -34,11 +34,11 @@ class Layout(NamedTuple):
 def local_ranks(config: Config) -> int:
     """How many of the config's ranks run on this machine."""
     layout = Layout.of(config)
-    if (nodes := config.count("nnodes", 1)) > 1:
+    if (nodes := config.number("nnodes", 1)) > 1:
         return max(layout.ranks // nodes, 1)
     if "data-parallel-rank" in config.flags:
         return layout.replica_ranks
-    return layout.replica_ranks * config.count("data-parallel-size-local", layout.dp)
+    return layout.replica_ranks * config.number("data-parallel-size-local", layout.dp)
 
 
 def uses_ray(config: Config) -> bool:

@@ -91,7 +91,7 @@ def results(search: Search) -> dict[str, Any]:
         else None,
         "longest_context": search.longest_context(),
         "server_starts": sum(trial.start_s > 0 for trial in search.trials),
-        "workload": vars(search.space.workload),
+        "workload": search.space.workload._asdict(),
         "conclusions": conclusions(search),
         "trials": [dataclasses.asdict(trial) for trial in search.trials],
     }

@@ -4,7 +4,6 @@ import contextlib
 import errno
 import shutil
 import time
-from dataclasses import replace
 from pathlib import Path
 
 from vllm_tune.doctor.limits import Settings, binding_limit
@@ -69,8 +68,8 @@ class Runner:
         self.close()
         given = self.subject.config
         config = configured(given, candidate, "on trial")
-        config = replace(
-            config, flags={k: v for k, v in config.flags.items() if k not in NOT_IN_TRIALS}
+        config = config._replace(
+            flags={k: v for k, v in config.flags.items() if k not in NOT_IN_TRIALS}
         )
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "config.yml").write_text(render_config(config, given, self.subject.table))
@@ -85,9 +84,9 @@ class Runner:
         server, config = self.running[1], self.subject.config
         workload = self.facts.workload
         if step.phase in ("concurrency", "context"):
-            workload = replace(workload, concurrency=step.concurrency, target_qps=None)
+            workload = workload._replace(concurrency=step.concurrency, target_qps=None)
         if step.input_tokens:
-            workload = replace(workload, input_tokens=step.input_tokens, output_tokens=1)
+            workload = workload._replace(input_tokens=step.input_tokens, output_tokens=1)
         served = config.flags.get("served-model-name") or [config.text("model")]
         tokenizer = config.text("tokenizer") or config.text("model")
         dataset = None if step.input_tokens else self.dataset

@@ -1,7 +1,6 @@
 """The moves worth trying for a config, its target and its workload."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import replace
 
 from vllm_tune.doctor.limits import Limit
 from vllm_tune.engine.cpu_backend import RESERVED_CORES
@@ -37,7 +36,7 @@ def decisions(candidate: Candidate, reason: str = "") -> list[Decision]:
 
 def configured(config: Config, candidate: Candidate, reason: str = "") -> Config:
     changed = config.apply(decisions(candidate, reason))
-    return replace(changed, preloads=candidate.get(PRELOAD, config.preloads))
+    return changed._replace(preloads=candidate.get(PRELOAD, config.preloads))
 
 
 def _values(config: Config) -> Candidate:
