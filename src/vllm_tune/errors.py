@@ -11,6 +11,8 @@ class TuneError(Exception):
         self.cause = cause
         self.next_step = next_step
         self.code = code
+        # Whatever was found out before the failure, for `--format json`.
+        self.partial_result: dict[str, object] = {}
 
 
 class UsageError(TuneError):

@@ -108,3 +108,19 @@ def test_the_text_fits_one_screen(cli):
     lines = cli("explain qwen3-8b-h100 --input-tokens 1000").out.splitlines()
     assert len(lines) <= 26
     assert any(line.startswith("Fits") for line in lines)
+
+
+def test_defaults_and_shape_are_given_even_without_an_estimate(explain):
+    report = explain("--gpu trillium")
+    assert (report["fits"], report["max_num_batched_tokens"], report["model"]["layers"]) == (
+        None,
+        1024,
+        32,
+    )
+
+
+def test_a_reported_14b_does_not_fit_its_context_on_two_4090s(explain):
+    options = "--gpu rtx_4090_2x --set tp=2 --set gpu-memory-utilization=0.98 --vllm-version 0.26.0"
+    report = explain(options, llama(48, 5120, 13824, 40, vocab_size=152064))
+    assert not report["fits"]
+    assert report["weights_bytes"] / 2**30 == pytest.approx(13.9476, rel=0.02)

@@ -73,7 +73,7 @@ def test_shapes_agree_with_vllm(case):
 def test_nine_models_in_ten_get_an_estimate(cli):
     command = "explain --no-recipe --gpu h200 --format json --model"
     reports = [cli(command, SHARED / "models" / case.values[0]["id"]).json for case in MODELS]
-    assert sum("kv_cache_tokens" in report for report in reports) >= 0.9 * len(reports)
+    assert sum(report["kv_cache_tokens"] is not None for report in reports) >= 0.9 * len(reports)
 
 
 @pytest.mark.parametrize("case", [case for case in MODELS if case.values[0]["checkpoint_bytes"]])

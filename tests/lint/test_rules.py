@@ -266,3 +266,8 @@ def test_fix_repairs_what_is_certain_and_keeps_comments(cli, newline):
     Path("config.yml").write_bytes(newline.join(before).encode())
     assert [f["key"] for f in cli("check . --fix --format json").json["findings"]] == ["swap-space"]
     assert Path("config.yml").read_bytes().decode() == newline.join(after)
+
+
+def test_a_renamed_pair_is_found_through_its_header(cli):
+    cli("convert smollm2-cpu"), cli("convert qwen3-8b-h100 --config-out b.yml --env-out b-vars.sh")
+    assert cli("check b.yml config.yml").status == 0

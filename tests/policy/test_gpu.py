@@ -107,3 +107,12 @@ def test_a_tpu_recipe_converts_unchanged_and_says_so(convert):
 def test_a_borrowed_recipe_is_sized_from_the_new_model(cli):
     result = cli("convert qwen3-8b-h100 --gpu h100:4 --set", f"model={model_folder(LLAMA_70B)}")
     assert (result.status, read_config()["tensor-parallel-size"]) == (0, 4)
+
+
+def test_without_the_models_config_the_catalogues_minimum_still_guards_the_fit(cli):
+    page = {
+        "recommended_command": rendering("-tp 8"),
+        "variants": {"default": {"vram_minimum_gb": 400}},
+    }
+    assert cli("convert --gpu h100:2", write("r.json", page)).status == 3
+    assert "unverified" in cli("convert r.json --gpu h100:4").err

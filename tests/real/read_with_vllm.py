@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import sys
 
 with contextlib.redirect_stdout(sys.stderr):
@@ -17,14 +18,17 @@ with contextlib.redirect_stdout(sys.stderr):
     ServeSubcommand().subparser_init(cli.add_subparsers())
 
 
+def comparable(value):
+    text = json.dumps(value, default=repr, sort_keys=True)
+    return re.sub(r"[0-9a-f-]{36}| at 0x\w+", "", text)  # fresh ids and addresses
+
+
 def read(words):
     with contextlib.redirect_stdout(sys.stderr), contextlib.suppress(SystemExit, Exception):
         values = vars(cli.parse_args(["serve", *words]))
         values["model"] = values.pop("model_tag") or values["model"]
         del values["config"]
-        return {
-            key: json.dumps(value, default=repr, sort_keys=True) for key, value in values.items()
-        }
+        return {key: comparable(value) for key, value in values.items()}
     return None
 
 

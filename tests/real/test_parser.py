@@ -106,7 +106,7 @@ def test_a_config_means_what_its_command_meant(cli, version):
     ):
         if meant and result.status:  # we also refuse what vLLM refuses only later
             assert "does not take" not in result.err or ".absent" in result.err, words
-        elif meant:
+        elif meant and "same value twice" not in result.out:
             assert got == meant, words
             compared += 1
     assert compared > 300

@@ -5,27 +5,23 @@ examples:
   vllm-tune explain qwen3-8b-h100 --gpu l4 --set kv-cache-dtype=fp8"""
 
 import argparse
-from typing import Any, NoReturn
 
 from vllm_tune.cli import console, options
+from vllm_tune.cli.explanation import full_report, known_facts, print_report
 from vllm_tune.cli.inputs import Inputs, changes
-from vllm_tune.engine.defaults import FRACTION, LENGTH, SEQS, TOKENS, prefill_steps
-from vllm_tune.engine.estimate import Estimate, estimate
-from vllm_tune.engine.gpu_memory import is_measured
-from vllm_tune.engine.remedies import Remedy, remedies
+from vllm_tune.engine.defaults import SEQS, TOKENS
+from vllm_tune.engine.estimate import estimate
+from vllm_tune.engine.remedies import remedies
 from vllm_tune.errors import CannotEstimateError, UsageError
 from vllm_tune.host.accelerators import accelerator_of, platform_of
+from vllm_tune.plan.gather import OnUnknown
 from vllm_tune.plan.inspect import inspect
-from vllm_tune.rules.finding import Finding, Subject, errors
+from vllm_tune.rules.finding import Subject
 from vllm_tune.rules.run import check_settings
-from vllm_tune.settings.config import Origin, show
 from vllm_tune.settings.ranks import local_ranks
-from vllm_tune.units import gib
 
 USAGE = "%(prog)s [SOURCE | --model ID] [options]"
-BAR_WIDTH = 60
-GPU_BASIS = "Overheads were measured on one H100 with vLLM 0.26.0"
-CPU_BASIS = "Overheads were measured on an AVX2 CPU with vLLM 0.32.0"
+NO_ESTIMATE = "Start vLLM with `max-model-len: auto`, then run `vllm-tune doctor --log`."
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -37,32 +33,42 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    subject = _subject(args)
+    unknown: list[CannotEstimateError] = []
+    subject = _subject(args, unknown.append)
     assert subject.facts
     try:
         found = estimate(subject.config, subject.facts)
     except CannotEstimateError as error:
-        _cannot_estimate(error)
+        raise _refusal(unknown[0] if unknown else error, subject) from None
     findings = check_settings(subject)
     fixes = (
         remedies(subject.config, subject.facts, found, subject.variants) if found.failure else []
     )
-    report = _report(subject, found, findings, fixes)
+    report = full_report(subject, found, findings, fixes)
     if args.format == "json":
         console.print_json(report)
     else:
-        _print(report, subject, found, findings, fixes)
+        print_report(report, subject, found, findings, fixes)
     return 0 if report["fits"] else 3
 
 
-def _cannot_estimate(error: CannotEstimateError) -> NoReturn:
-    fallback = "Start vLLM with `max-model-len: auto`, then run `vllm-tune doctor --log`."
-    raise CannotEstimateError(
-        f"cannot estimate: {error.cause}", error.next_step or fallback, "cannot-estimate"
+def _refusal(error: CannotEstimateError, subject: Subject) -> CannotEstimateError:
+    """The defaults do not depend on the memory model, so they are still worth telling."""
+    known = known_facts(subject)
+    defaults = (
+        f"It would run with {SEQS} {known['max_num_seqs']} and {TOKENS} "
+        f"{known['max_num_batched_tokens']}."
     )
+    refusal = CannotEstimateError(
+        f"cannot estimate: {error.cause}",
+        f"{error.next_step or NO_ESTIMATE} {defaults}",
+        "cannot-estimate",
+    )
+    refusal.partial_result = {"fits": None, "kv_cache_tokens": None, **known}
+    return refusal
 
 
-def _subject(args: argparse.Namespace) -> Subject:
+def _subject(args: argparse.Namespace, on_unknown: OnUnknown) -> Subject:
     inputs = Inputs()
     target = inputs.target(args)
     recipe = inputs.recipe(args, target)
@@ -73,7 +79,7 @@ def _subject(args: argparse.Namespace) -> Subject:
     if not target.has_hardware:
         if gpu := accelerator_of(recipe.hardware):
             blind = inspect(
-                recipe, target._replace(model_config=None), changes(args), _cannot_estimate, server
+                recipe, target._replace(model_config=None), changes(args), on_unknown, server
             )
             target = target._replace(gpus=(gpu,) * local_ranks(blind.config))
         elif platform_of(recipe.hardware) == "cpu":
@@ -82,154 +88,4 @@ def _subject(args: argparse.Namespace) -> Subject:
             raise UsageError(
                 "explain needs a target", "Add --gpu NAME, --detect-hardware or --host-file."
             )
-    return inspect(recipe, target, changes(args), _cannot_estimate, server)
-
-
-def _settings(subject: Subject, found: Estimate) -> dict[str, Any]:
-    config, effective = subject.config, found.effective
-    blocks = [group.block_size for group in found.cache.groups if group.block_size]
-    return {
-        LENGTH: effective.max_model_len,
-        SEQS: effective.max_num_seqs,
-        TOKENS: effective.max_num_batched_tokens,
-        FRACTION: effective.fraction,
-        "dtype": effective.dtype,
-        "kv-cache-dtype": effective.cache_dtype,
-        "block-size": min(blocks, default=effective.block_size),
-        "enable-prefix-caching": effective.prefix_caching,
-        "enable-chunked-prefill": effective.chunked_prefill,
-        "async-scheduling": effective.async_scheduling,
-        "optimization-level": effective.optimization_level,
-        "max-cudagraph-capture-size": max(effective.capture_sizes, default=0),
-        "api-server-count": effective.api_servers,
-        "renderer-num-workers": config.number("renderer-num-workers", 1),
-        "stream-interval": config.number("stream-interval", 1),
-        "scheduling-policy": config.text("scheduling-policy", "fcfs"),
-    }
-
-
-def _origin(subject: Subject, key: str) -> str:
-    if key not in subject.config.flags:
-        return "default"
-    return "--set" if subject.config.origin(key) is Origin.USER else "config"
-
-
-def _report(
-    subject: Subject, found: Estimate, findings: list[Finding], fixes: list[Remedy]
-) -> dict[str, Any]:
-    facts, effective, budget = subject.facts, found.effective, found.budget
-    assert facts and facts.model
-    model, workload = facts.model, facts.workload
-    fits = not errors(findings)
-    held = found.requests_held(workload.request_tokens) if workload.request_tokens else None
-    steps = prefill_steps(subject.config, effective, workload.input_tokens or 0)
-    is_calibrated = facts.on_gpus and is_measured(facts, effective)
-    basis = GPU_BASIS + "; the margin is wider here" * (not is_calibrated)
-    return {
-        "fits": fits,
-        "verdict": found.verdict if fits else "does not fit",
-        "predicted": True,
-        "basis": basis if facts.on_gpus else CPU_BASIS,
-        "vllm_version": subject.table.label,
-        "kv_cache_tokens": found.kv_cache_tokens,
-        "max_concurrency": found.max_concurrency,
-        "kv_cache_blocks": found.blocks,
-        "longest_context": found.longest_context,
-        "spare_bytes": found.spare_bytes,
-        **{name: size for name, size in budget._asdict().items() if name.endswith("_bytes")},
-        "max_model_len": effective.max_model_len,
-        "max_num_seqs": effective.max_num_seqs,
-        "max_num_batched_tokens": effective.max_num_batched_tokens,
-        "layout": effective.layout._asdict(),
-        "cudagraph_capture_sizes": effective.capture_sizes,
-        "speculative_tokens": effective.speculative_tokens,
-        "workload": {
-            "requests_at_once": held and held * effective.layout.dp,
-            "prefill_steps": steps[0],
-            "prefill_steps_under_load": steps[1],
-        },
-        "model": {
-            "layers": len(model.layers),
-            "attention_heads": model.attention_heads,
-            "kv_heads": model.kv_heads,
-            "head_size": model.head_size,
-        },
-        "settings": {
-            key: {"value": value, "origin": _origin(subject, key)}
-            for key, value in _settings(subject, found).items()
-        },
-        "fixes": [fix._asdict() for fix in fixes],
-        "findings": [finding._asdict() for finding in findings],
-    }
-
-
-def _print_memory(found: Estimate) -> None:
-    budget = found.budget
-    overhead = budget.activation_bytes + budget.runtime_bytes + budget.graph_bytes
-    cache = max(budget.kv_cache_bytes, 0)
-    unused = max(budget.total_bytes - budget.weights_bytes - overhead - cache, 0)
-    detail = f"activations {gib(budget.activation_bytes)}, graphs {gib(budget.graph_bytes)}"
-    parts = [
-        ("#", "blue", "weights", budget.weights_bytes, ""),
-        ("+", "yellow", "overhead", overhead, detail * bool(budget.activation_bytes)),
-        ("=", "green", "KV cache", cache, f"{found.blocks:,} blocks"),
-        (".", "dim", "left free", unused, ""),
-    ]
-    whole = sum(part[3] for part in parts)
-    bar = (
-        console.paint(mark * round(BAR_WIDTH * size / whole), style)
-        for mark, style, _, size, _ in parts
-    )
-    print(f"  [{''.join(bar)}]")
-    console.table(
-        [(f"{mark} {name}", gib(size).rjust(11), text) for mark, _, name, size, text in parts]
-    )
-
-
-def _print(
-    report: dict[str, Any],
-    subject: Subject,
-    found: Estimate,
-    findings: list[Finding],
-    fixes: list[Remedy],
-) -> None:
-    facts, effective = subject.facts, found.effective
-    assert facts
-    device = facts.gpus[0].name if facts.gpus else "CPU"
-    console.say(
-        f"{subject.config.text('model')} on {device}, {effective.layout}, vLLM "
-        f"{subject.table.label}"
-    )
-    console.say(f"\nMemory of each rank, predicted, of {gib(found.budget.total_bytes)}:")
-    _print_memory(found)
-    style = {"fits": "green", "tight": "yellow"}.get(report["verdict"], "red")
-    margin = f"{gib(abs(found.spare_bytes))} {'to spare' if found.spare_bytes >= 0 else 'short'}"
-    error = f"give or take {gib(found.budget.uncertainty_bytes)}"
-    print(f"\n{console.paint(report['verdict'].capitalize(), style)}: cache {margin}, {error}.")
-    if found.kv_cache_tokens:
-        console.say(
-            f"  {found.kv_cache_tokens:,} KV tokens; maximum concurrency for "
-            f"{effective.max_model_len:,} tokens per request: {found.max_concurrency:.2f}x"
-        )
-    if (load := report["workload"])["requests_at_once"] is not None:
-        console.say(
-            f"  {load['requests_at_once']:,} requests of {facts.workload.request_tokens:,} "
-            "tokens fit "
-            f"at once; a prompt takes {load['prefill_steps_under_load']} step(s)."
-        )
-    for finding in findings:
-        is_listed = bool(fixes and found.failure and finding.code == found.failure.code)
-        console.say(
-            f"  {finding.severity}: {finding.message}. {'' if is_listed else finding.fix}", "    "
-        )
-    if fixes:
-        console.say("\nNearest fixes:")
-        for fix in fixes:
-            console.say(f"  {fix}", "    ")
-    console.say("\nEffective settings (* from the config or --set; the rest are vLLM's defaults):")
-    cells = [
-        f"{key} {show(entry['value'])}{'*' * (entry['origin'] != 'default')}"
-        for key, entry in report["settings"].items()
-    ]
-    console.table(list(zip(cells[: len(cells) // 2], cells[len(cells) // 2 :], strict=True)))
-    console.say(f"\n{report['basis']}.", "")
+    return inspect(recipe, target, changes(args), on_unknown, server)

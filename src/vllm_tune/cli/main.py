@@ -67,9 +67,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except TuneError as error:
         console.report(error)
         if getattr(args, "format", None) == "json":
-            console.print_json(
-                {"error": {"code": error.code, "message": error.cause, "fix": error.next_step}}
-            )
+            described = {"code": error.code, "message": error.cause, "fix": error.next_step}
+            console.print_json({**error.partial_result, "error": described})
         return error.exit_code
     except KeyboardInterrupt:
         return INTERRUPTED

@@ -107,7 +107,7 @@ def _events(text: io.TextIOWrapper) -> list[Event]:
     kept: dict[str, list[Event]] = {kind: [] for kind in PATTERNS}
     offset = 0
     while chunk := text.read(CHUNK_CHARACTERS):
-        chunk += text.readline(LONGEST_LINE)
+        chunk = (chunk + text.readline(LONGEST_LINE)).replace("\xa0", " ")
         for kind, events in kept.items():
             events += reversed(list(_latest(kind, chunk, offset)))
             del events[:-KEPT]

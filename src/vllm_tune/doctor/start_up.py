@@ -31,7 +31,7 @@ CAUSES = (
     Cause(
         "context-exceeds-cache",
         "max-model-len",
-        r"serve at least one request with the model'?s'? max seq len|larger than the maximum number"
+        r"serve at least one request with the model\S* max seq len|larger than the maximum number"
         r" of tokens that can be stored in KV cache",
         "Use --set max-model-len={length}, or give the cache more memory.",
     ),

@@ -54,6 +54,13 @@ def too_deep(name: str | Path) -> TuneError:
     return TuneError(f"{name} nests deeper than the limit of {MAX_DEPTH} levels", "Flatten it.")
 
 
+def syntax_hint(text: str, otherwise: str) -> str:
+    """What a web page may have added, which the parser's own message would not name."""
+    if text.lstrip().startswith("```"):
+        return "Remove the Markdown fence around it."
+    return "Replace its non-breaking spaces with plain ones." if "\xa0" in text else otherwise
+
+
 def parse_json(text: str, name: str | Path) -> Any:
     if text.lstrip().startswith("<"):
         raise TuneError(f"{name} is an HTML page, not JSON", "Get the raw file, not its web page.")
@@ -67,7 +74,8 @@ def parse_json(text: str, name: str | Path) -> Any:
         raise too_deep(name) from None
     except ValueError as error:
         raise TuneError(
-            f"{name} is not valid JSON: {error}", "Check that the file is complete."
+            f"{name} is not valid JSON: {error}",
+            syntax_hint(text, "Check that it is complete, with no comment or trailing comma."),
         ) from None
     level = [document]
     for _ in range(MAX_DEPTH + 1):
@@ -92,7 +100,7 @@ def read_json(path: str | Path) -> dict[str, Any]:
 
 def check_format_version(document: dict[str, Any], known: int, name: str | Path) -> None:
     version = document.get("format_version", known)
-    if version != known:
+    if str(version) != str(known):
         raise TuneError(
             f"{name} has format_version {version}, and this vllm-tune reads {known}",
             "Upgrade vllm-tune.",

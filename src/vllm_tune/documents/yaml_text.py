@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from vllm_tune.documents.text import MAX_DEPTH, WrittenFloat, too_deep
+from vllm_tune.documents.text import MAX_DEPTH, WrittenFloat, syntax_hint, too_deep
 from vllm_tune.errors import TuneError
 
 MAX_NODES = 500_000
@@ -106,7 +106,7 @@ def checked(text: str, name: str | Path) -> Iterator[None]:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise TuneError(
             f"{name}, line {line}, is not valid YAML: {error.problem}",
-            "Correct that line; indent with spaces.",
+            syntax_hint(text, "Correct that line, and indent with spaces, not tabs."),
         ) from None
     except (yaml.YAMLError, ValueError) as error:
         raise TuneError(f"{name} is not valid YAML: {error}", "Correct the file.") from None

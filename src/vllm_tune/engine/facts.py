@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from vllm_tune.host.facts import Accelerator, Host
 from vllm_tune.models.shape import ModelShape
 from vllm_tune.settings.config import Config
+from vllm_tune.settings.ranks import Layout
 from vllm_tune.settings.release import Version
 from vllm_tune.workload import Workload
 
@@ -23,6 +24,8 @@ class Facts:
     workload: Workload = field(default_factory=Workload)
     # False when the platform and device come only from a recipe's label.
     has_target: bool = True
+    # The least that the weights can take, for when the model cannot be sized.
+    least_weights_bytes: int = 0
 
     @property
     def cpu_host(self) -> Host | None:
@@ -32,6 +35,13 @@ class Facts:
     @property
     def on_gpus(self) -> bool:
         return self.has_target and self.platform in GPU_PLATFORMS and bool(self.gpus)
+
+    def surely_lacks_memory(self, config: Config) -> bool:
+        """Whether the weights alone exceed the GPUs that the config would use."""
+        if not self.on_gpus or "cpu-offload-gb" in config.flags:
+            return False
+        largest = max(gpu.memory_bytes for gpu in self.gpus)
+        return self.least_weights_bytes > largest * Layout.of(config).ranks
 
     def visible_gpus(self, config: Config) -> tuple[Accelerator, ...]:
         listed = [i.strip() for i in config.env.get("CUDA_VISIBLE_DEVICES", "").split(",")]

@@ -46,8 +46,8 @@ def _build(kind: Any, value: Any, where: str) -> Any:
                 raise ValueError(f"it has no {field.name}")
         given = (field for field in fields if field.name in value)
         return kind(**{f.name: _build(f.type, value[f.name], f.name) for f in given})
-    if kind in (int, float) and type(value) is not bool and isinstance(value, int | kind):
-        if 0 <= value < 1 << 63:
+    if kind in (int, float) and type(value) is not bool and isinstance(value, int | float):
+        if 0 <= value < 1 << 63 and kind(value) == value:
             return kind(value)
     elif kind in (str, bool) and isinstance(value, kind):
         return value

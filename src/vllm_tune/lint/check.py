@@ -45,9 +45,11 @@ def reporting_errors(
 
 
 def check_config(path: str, target: Target) -> list[Finding]:
-    data, env_path = read_bytes(path), env_beside(path)
+    data = read_bytes(path)
+    text = decode(data, path)
+    env_path = env_beside(path, text)
     env_data = read_bytes(env_path) if env_path else b""
-    text, env_text = decode(data, path), decode(env_data, env_path or "")
+    env_text = decode(env_data, env_path or "")
     entries, env = parse_entries(text, path), parse_env(env_text, env_path or "")
     readings = [read_entry(entry, target.table) for entry in entries or ()]
     config = to_config(readings)._replace(env=env.variables, preloads=env.preloads)

@@ -5,7 +5,7 @@ from typing import Any
 
 from vllm_tune.errors import CannotEstimateError
 
-MAX_LAYERS = 2048
+MAX_LAYERS, MAX_SIZE = 2048, 1 << 32
 NESTED_DECODERS = ("text_config", "llm_config", "language_config", "thinker_config", "decoder")
 NAMES = {
     "layers": "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers depth",
@@ -45,8 +45,10 @@ class Fields:
         for key in NAMES.get(name, name).split():
             value = self.get(key)
             value = value[0] if isinstance(value, list) and value else value
-            if type(value) is int and value > 0:
-                return value
+            if isinstance(value, str) and name in NAMES:  # falling back would give a wrong size
+                raise CannotEstimateError(f"its config.json gives {key} as text, not a number")
+            if isinstance(value, int | float) and type(value) is not bool and 1 <= value < MAX_SIZE:
+                return int(value)
         return default
 
     def require(self, name: str) -> int:

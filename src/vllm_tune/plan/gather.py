@@ -18,6 +18,8 @@ from vllm_tune.recipes.recipe import Recipe
 from vllm_tune.settings.config import Config, Origin
 from vllm_tune.settings.placeholders import unmark
 
+# Of a checkpoint, or of the catalogue's minimum memory, at least this much is loaded.
+LOADED_SHARE = 0.75
 OnUnknown = Callable[[CannotEstimateError], None]
 
 
@@ -46,7 +48,13 @@ def gather(config: Config, recipe: Recipe, target: Target, on_unknown: OnUnknown
         draft,
         target.workload,
         target.has_hardware,
+        _least_weights_bytes(config, recipe, model),
     )
+
+
+def _least_weights_bytes(config: Config, recipe: Recipe, model: ModelShape | None) -> int:
+    stated = 0 if config.is_pinned("model") else recipe.min_memory_gb * 1e9
+    return int(LOADED_SHARE * ((model and model.checkpoint_bytes) or stated))
 
 
 def _hardware(recipe: Recipe, target: Target) -> tuple[str | None, tuple[Accelerator, ...]]:

@@ -65,7 +65,7 @@ def holds(config: Config, facts: Facts, length: int) -> bool:
     found = try_estimate(config.what_if({LENGTH: length}), facts)
     if found and config.is_pinned(LENGTH):
         return found.spare_bytes >= 0
-    return not found or found.holds_context
+    return found.holds_context if found else not facts.surely_lacks_memory(config)
 
 
 def first_that_holds(

@@ -2,14 +2,14 @@
 
 import posixpath
 import re
-from collections.abc import Sequence
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
 
 from vllm_tune.errors import TuneError
 from vllm_tune.recipes.recipe import Recipe, Server
-from vllm_tune.settings.placeholders import fill, mark, placeholder, unmark
-from vllm_tune.settings.shell import check_variables, split_assignments, statements
+from vllm_tune.settings.placeholders import mark, placeholder, unmark
+from vllm_tune.settings.shell import Scope, check_variables, split_assignments, statements
 
-MAX_CHARACTERS = 1 << 20
 API_SERVER = "vllm.entrypoints.openai.api_server"
 DOCKER_SWITCHES = re.compile(
     r"-[dirtPq]+|--(rm|privileged|detach|interactive|tty|init|read-only|publish-all|quiet"
@@ -19,21 +19,19 @@ TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 
 
 def read_command(text: str, name: str) -> Recipe:
-    if len(text) > MAX_CHARACTERS:
-        raise TuneError(f"{name} is over the 1 MiB limit for a command", "Paste only the command.")
-    exported: dict[str, str] = {}
+    scope = Scope(name)
     found: list[Recipe] = []
     for _, raw_words in statements(_tidy(text), name):
-        assigned, words = split_assignments(tuple(fill(word, exported) for word in raw_words))
+        assigned, words = split_assignments(tuple(map(scope.expand, raw_words)))
         if not words:
-            exported |= assigned
-            if sum(map(len, assigned.values())) > MAX_CHARACTERS:
-                raise TuneError(f"{name} expands past the 1 MiB limit", "Paste only the command.")
-        elif recipe := _read_words(words, exported | assigned, name):
+            scope.variables |= assigned
+        elif recipe := _read_words(words, ChainMap(assigned, scope.variables), name):
             found.append(recipe)
+        if len(found) > 1:
+            break
     if len(found) != 1:
         raise TuneError(
-            f"{name} holds {len(found) or 'no'} `vllm serve` or `docker run` commands",
+            f"{name} holds {'several' if found else 'no'} `vllm serve` or `docker run` commands",
             "Give exactly one command, a recipe or a config.yml.",
         )
     check_variables(found[0].servers[0].env, name)
@@ -58,16 +56,16 @@ def serve_arguments(words: Sequence[str]) -> tuple[str, ...] | None:
     return None
 
 
-def _read_words(words: tuple[str, ...], env: dict[str, str], name: str) -> Recipe | None:
+def _read_words(words: tuple[str, ...], env: Mapping[str, str], name: str) -> Recipe | None:
     if "run" in words[:4] and {"docker", "podman", "nerdctl"}.intersection(words[:2]):
         return _read_docker(list(words[words.index("run") + 1 :]), env, name)
     if words[0] in ("echo", "printf") or (arguments := serve_arguments(words)) is None:
         return None
     wrapped = split_assignments(words[1:])[0]  # as in `sudo A=1 vllm serve`
-    return Recipe(name, (Server(argv=arguments, env=env | wrapped),))
+    return Recipe(name, (Server(argv=arguments, env={**env, **wrapped}),))
 
 
-def _read_docker(words: list[str], outer_env: dict[str, str], name: str) -> Recipe | None:
+def _read_docker(words: list[str], outer_env: Mapping[str, str], name: str) -> Recipe | None:
     env, left_out = {}, []
     position = 0
     while position < len(words) - 1 and words[position].startswith("-"):

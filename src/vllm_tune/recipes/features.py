@@ -14,10 +14,12 @@ def with_page(
     variant = variants.section(rendering.text("variant") or "default")
     extra = [word for name in features for word in _feature_words(name, page, rendering, variant)]
     minimums = (part.text("min_vllm_version") for part in (page.section("model"), variant))
+    memory = variant.values.get("vram_minimum_gb")
     others = map(variants.section, variants.values)
     return recipe._replace(
         servers=tuple(s._replace(argv=s.argv + marked(extra)) for s in recipe.servers),
         min_versions=(*recipe.min_versions, *minimums),
+        min_memory_gb=memory if isinstance(memory, int | float) else 0,
         variants={v.text("model_id"): v.text("precision") for v in others if v.text("model_id")},
     )
 

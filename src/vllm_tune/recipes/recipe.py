@@ -51,6 +51,8 @@ class Recipe(NamedTuple):
     min_versions: tuple[str, ...] = ()
     # The catalogue's other checkpoints of this model: id and precision.
     variants: Mapping[str, str] = {}
+    # The catalogue's figure for this checkpoint: its weights and about a fifth more.
+    min_memory_gb: float = 0
     # A bundled recipe carries its model's config.json and checkpoint size.
     model_config: Mapping[str, Any] | None = None
     checkpoint_bytes: int | None = None

@@ -84,8 +84,9 @@ def read_source(source: str, features: Sequence[str], note: Callable[[str], None
             f"For a model, use --model. Bundled recipes: {', '.join(bundled.paths())}.",
         )
     name = "standard input" if source == "-" else source
-    recipe = _read_text(read_text(source), name, features)
-    if source != "-" and recipe.servers[0].entries and (env_file := env_beside(source)):
+    text = read_text(source)
+    recipe = _read_text(text, name, features)
+    if source != "-" and recipe.servers[0].entries and (env_file := env_beside(source, text)):
         recipe = _with_env_file(recipe, env_file)
     return recipe._replace(label=os.path.basename(name))
 

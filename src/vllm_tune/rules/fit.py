@@ -111,7 +111,13 @@ def no_memory_for_cache(subject: Subject) -> Iterator[Problem]:
     """The weights and overheads leave no memory for the KV cache. A shorter context
     does not help; more ranks or a quantized checkpoint do."""
     fallback = "Use more memory or more ranks, or a smaller or quantized model."
-    return _failure(subject, "no-memory-for-cache", "model", fallback)
+    yield from _failure(subject, "no-memory-for-cache", "model", fallback)
+    facts = subject.facts
+    if facts and not subject.estimate and facts.surely_lacks_memory(subject.config):
+        message = (
+            f"the weights take over {gib(facts.least_weights_bytes)}, more than these GPUs hold"
+        )
+        yield Problem("model", message, fallback)
 
 
 @RULES.rule("error")

@@ -30,8 +30,6 @@ AT_LEAST_ONE = re.compile(
 )
 # The parser takes any text for these, and the engine refuses it later.
 LATE_CHOICES = {"optimization-level": ("0", "1", "2", "3")}
-# vLLM reads these straight from the environment, so its own list leaves them out.
-READ_DIRECTLY = ("VLLM_CPU_SIM_MULTI_NUMA",)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -162,8 +160,7 @@ def unknown_variable(subject: Subject) -> Iterator[Problem]:
     the setting has no effect."""
     table = subject.table
     for name in subject.config.env:
-        is_read = name in table.variables or name in READ_DIRECTLY
-        if name.upper().startswith("VLLM_") and table.verified and not is_read:
+        if name.upper().startswith("VLLM_") and table.verified and name not in table.variables:
             hint = _suggestion(name.upper(), table.variables, closeness=0.9)
             message = f"vLLM {table.label} does not read {name}"
             yield Problem(name, message, f"{hint}To drop it: --unset {name}")

@@ -10,7 +10,7 @@ from vllm_tune.settings.config import Config, Decision, Origin, Value, show
 from vllm_tune.settings.flags import Flag, FlagTable
 from vllm_tune.settings.values import TRUTH, convert, merge, parse_nested
 
-MAX_WORDS = 10_000
+MAX_WORDS = 2000
 
 
 def looks_like_option(word: str) -> bool:
@@ -108,7 +108,11 @@ class _Parser:
             raise TuneError(f"--{flag.name} has no value", "Give it one, or remove it.")
         values = [convert(flag, text) for text in texts]
         if flag.repeats:
-            return [*self.flags.get(flag.name, []), *values]
+            earlier = self.flags.get(flag.name, [])
+            if values[0] not in earlier:
+                return [*earlier, *values]
+            self.repairs[flag.name] = "a file cannot give the same value twice"
+            return earlier
         return values if flag.takes_list else values[0]
 
     def read_dotted(self, spelling: str, text: str | None) -> str:

@@ -8,7 +8,7 @@ import yaml
 
 from vllm_tune.documents.yaml_text import checked
 from vllm_tune.errors import TuneError
-from vllm_tune.settings.argv import parse_argv
+from vllm_tune.settings.argv import MAX_WORDS, parse_argv
 from vllm_tune.settings.config import Config, Decision, Origin, Value, show
 from vllm_tune.settings.flags import FlagTable
 from vllm_tune.settings.values import convert, merge
@@ -50,6 +50,10 @@ def parse_entries(text: str, name: str) -> list[Entry] | None:
         if not isinstance(root, yaml.MappingNode):
             return None
         loader.flatten_mapping(root)
+        if len(root.value) > MAX_WORDS:
+            raise TuneError(
+                f"{name} has more than {MAX_WORDS:,} keys", "Check that it is a config."
+            )
         return [
             Entry(
                 str(key.value),

@@ -5,8 +5,8 @@ import re
 from typing import NamedTuple
 
 from vllm_tune.documents.text import beside
-from vllm_tune.settings.placeholders import NAME, fill, placeholder
-from vllm_tune.settings.shell import split_assignments, statements
+from vllm_tune.settings.placeholders import NAME, placeholder
+from vllm_tune.settings.shell import Scope, split_assignments, statements
 
 PRELOAD_HEADING = "# policy: Intel OpenMP and tcmalloc, where this machine has them"
 # The parts of our own files that check placeholders and find libraries.
@@ -21,15 +21,17 @@ class EnvFile(NamedTuple):
     preloads: bool
 
 
-def env_beside(path: str) -> str | None:
-    """`env.tuned.sh` for `config.tuned.yml`, else the folder's `env.sh`."""
+def env_beside(path: str, config_text: str) -> str | None:
+    """The one that the config's header names; `env.tuned.sh` for `config.tuned.yml`; `env.sh`."""
     stem = os.path.splitext(os.path.basename(path))[0]
-    names = (f"{stem.replace('config', 'env', 1)}.sh",) * ("config" in stem) + ("env.sh",)
+    names = re.findall(r"(?m)^#   vllm-tune .* '?--env-out=(.+?)'?$", config_text[:65536])
+    names += [f"{stem.replace('config', 'env', 1)}.sh"] * ("config" in stem) + ["env.sh"]
     return next(filter(os.path.isfile, (beside(path, name) for name in names)), None)
 
 
 def parse_env(text: str, name: str) -> EnvFile:
-    found = EnvFile({}, {}, [], PRELOAD_HEADING in text)
+    scope = Scope(name)
+    found = EnvFile(scope.variables, {}, [], PRELOAD_HEADING in text)
     text = GENERATED.sub(lambda match: "\n" * match[0].count("\n"), text)
     depth = 0
     for line, words in statements(text, name):
@@ -42,7 +44,7 @@ def parse_env(text: str, name: str) -> EnvFile:
             bare = (word for word in words[1:] if words[0] == "export" and re.fullmatch(NAME, word))
             assigned |= {variable: placeholder(variable) for variable in bare}
             for variable, value in assigned.items():
-                found.variables[variable] = fill(value, found.variables)
+                found.variables[variable] = scope.expand(value)
                 found.lines[variable] = line
         depth -= bool(depth) and words[0] in ("fi", "done", "esac")
     return found

@@ -11,6 +11,8 @@ import enum
 import json
 import logging
 import os
+import pathlib
+import re
 import sys
 import types
 import typing
@@ -26,6 +28,7 @@ TELLTALES: list[tuple[str, str, object]] = [
     ("float", "0.5", 0.5),
     ("int", "2000", 2000),
 ]
+DIRECT_READ = re.compile(r'(?:environ\.get|getenv)\(\s*"(VLLM_\w+)"')
 NESTED_TYPES = {bool: "bool", int: "int", float: "float", str: "str"}
 
 
@@ -135,9 +138,19 @@ def describe_option(action: argparse.Action, config_class: Any) -> dict[str, Any
     return entry
 
 
+def variables() -> list[str]:
+    """Those that vLLM lists, and those that its code reads without listing."""
+    import vllm.envs
+
+    names = {name for name in vllm.envs.environment_variables if name.startswith("VLLM_")}
+    for source in pathlib.Path(vllm.envs.__file__).parent.rglob("*.py"):
+        names.update(DIRECT_READ.findall(source.read_text(errors="replace")))
+    return sorted(names)
+
+
 def table() -> dict[str, Any]:
     parser = serve_parser()
-    import vllm.envs
+    import vllm
 
     classes = config_classes()
     flags = {}
@@ -156,7 +169,7 @@ def table() -> dict[str, Any]:
     return {
         "version": vllm.__version__,
         "flags": dict(sorted(flags.items())),
-        "variables": sorted(n for n in vllm.envs.environment_variables if n.startswith("VLLM_")),
+        "variables": variables(),
     }
 
 

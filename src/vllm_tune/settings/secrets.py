@@ -50,9 +50,10 @@ def scrub(name: str, value: Value) -> Value:
         return [scrub(name, item) for item in value]
     if value in (None, "", "None") or isinstance(value, bool) or MARKED.fullmatch(str(value)):
         return value
+    is_token_id = not isinstance(value, str) and name.lower().endswith("token")
     is_path = name.upper().endswith("CREDENTIALS") and str(value).startswith("/")
     exposed = [found for found in SECRET_TEXT.findall(str(value)) if not MARKED.search(found)]
-    if exposed or (is_secret_name(name) and not is_path):
+    if exposed or (is_secret_name(name) and not (is_path or is_token_id)):
         return placeholder(re.sub(r"\W", "_", name, flags=re.ASCII).upper())
     return value
 

@@ -5,14 +5,16 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from vllm_tune.errors import TuneError
-from vllm_tune.settings.placeholders import MARKED, NAME, mark
+from vllm_tune.settings.placeholders import MARKED, NAME, fill, mark, names_in
 
+MAX_CHARACTERS = 1 << 20
 # Substitutions are kept whole, as text.
 SUBSTITUTION = r"\$\((?:[^()\n]|\([^()\n]*\)){0,500}\)|`[^`\n]{0,500}`"
 TOKEN = re.compile(
     rf"""
       (?P<gap>[^\S\n]+
-        | \\(?:[^\S\n]+\#[^\n]*)?[^\S\n]*(?:\n|\Z)(?:[^\S\n]*\#[^\n]*\n|\n(?=\s*--))*(?:>\ )?)
+        | \\(?:[^\S\n]+\#[^\n]*)?[^\S\n]*(?:\n|\Z)
+            (?:[^\S\n]*\#[^\n]*\n|\n(?=\s{{0,80}}--))*(?:>\ )?)
     | (?P<end>\n|;|&&|\|\|?|&(?!>)|[()])
     | (?P<redirect>(?:\d|&)?>>?(?:&\d|[^\S\n]*[^\s;&|]+)?)
     | '(?P<single>[^']*)'
@@ -39,6 +41,10 @@ class Statement(NamedTuple):
 
 def statements(text: str, name: str) -> Iterator[Statement]:
     """Words come unquoted, with the placeholders that a shell would expand marked."""
+    if len(text) > MAX_CHARACTERS:
+        raise TuneError(
+            f"{name} is over the 1 MiB limit for shell text", "Check that it is the right file."
+        )
     words: list[str] = []
     parts: list[str] = []
     position, line, first_line = 0, 1, 1
@@ -69,6 +75,21 @@ def _unquote(kind: str, text: str) -> str:
             lambda m: m[1].strip("\n") if m[1] else m[2] or mark(m[3]), text
         )
     return mark(text) if kind == "bare" else text
+
+
+class Scope:
+    """The variables that a script has set so far. Expansion is bounded, as `A=$A$A` doubles."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.variables: dict[str, str] = {}
+        self.expanded = 0
+
+    def expand(self, word: str) -> str:
+        self.expanded += sum(len(self.variables.get(name, "")) for name in names_in(word))
+        if self.expanded > MAX_CHARACTERS:
+            raise TuneError(f"{self.name} expands past the limit of 1 MiB", "Check its variables.")
+        return fill(word, self.variables)
 
 
 def split_assignments(words: tuple[str, ...]) -> tuple[dict[str, str], tuple[str, ...]]:
