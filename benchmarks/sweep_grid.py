@@ -1,8 +1,10 @@
 """Measure a full grid of configs on the CPU build, then replay the search against it."""
 
+import contextlib
 import itertools
 import json
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from harness import ROOT, SMOLLM, drive, save, server_for
@@ -22,29 +24,28 @@ from vllm_tune.workload import Workload
 WORKLOAD = Workload(input_tokens=48, output_tokens=16, concurrency=8)
 FIXED = {"enforce-eager": True, "kv-cache-memory-bytes": 1 << 29, "max-model-len": 512}
 FIXED |= {"gpu-memory-utilization": 0.3}
+ENV = {RESERVED_CORES: "0"}
 AXES = {
     "dtype": ["bfloat16", "float32"],
-    RESERVED_CORES: [None, "0"],
     "max-num-seqs": [2, 4, 8],
-    "max-num-batched-tokens": [128, 512],
+    "max-num-batched-tokens": [32, 128, 512],
 }
 CELLS = [dict(zip(AXES, values, strict=True)) for values in itertools.product(*AXES.values())]
 RECORD = ROOT / "benchmarks/results/sweep_grid.json"
 
 
-def measure(cell):
-    flags = {key: value for key, value in cell.items() if key != RESERVED_CORES}
-    with server_for(FIXED | flags, {RESERVED_CORES: 0} if cell[RESERVED_CORES] else {}) as server:
-        return round(drive(server, 48, 16, 8, 16).output_tokens_per_s, 2)
+def measure(cells):
+    """The servers start together, which takes most of the time, and are then loaded in turn."""
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor() as pool:
+        servers = list(pool.map(lambda c: stack.enter_context(server_for(FIXED | c, ENV)), cells))
+        return [round(drive(server, 48, 16, 8, 16).output_tokens_per_s, 2) for server in servers]
 
 
 def replay(start, rates):
     """The real search, in the real space, as far as that stays on the grid."""
-    flags = {key: value for key, value in (FIXED | start).items() if key != RESERVED_CORES}
-    argv = (SMOLLM, *(f"--{key}={value}" for key, value in flags.items()))
-    env = {RESERVED_CORES: "0"} if start[RESERVED_CORES] else {}
+    argv = (SMOLLM, *(f"--{key}={value}" for key, value in (FIXED | start).items()))
     target = Target(load_table("0.32.0"), detect_host(), workload=WORKLOAD)
-    subject = inspect(Recipe("", (Server(argv=argv, env=env),)), target, Changes(), print)
+    subject = inspect(Recipe("", (Server(argv=argv, env=ENV),)), target, Changes(), print)
     space = build_space(subject, ("runtime", "scheduler"), allow_lossy=False)
 
     def on_grid(candidate):
@@ -63,9 +64,10 @@ if "--replay" in sys.argv:
     rates = [cell["tokens_per_s"] for cell in json.loads(RECORD.read_text())]
 else:
     rates = []
-    for cell in CELLS:
-        rates.append(measure(cell))
-        print(cell, rates[-1], flush=True)
+    for first in range(0, len(CELLS), 2):
+        rates += measure(CELLS[first : first + 2])
+        print(rates, flush=True)
+    save("sweep_grid", [{"tokens_per_s": rate} for rate in rates])
 results = [
     {**cell, "tokens_per_s": rate, "search_from_here": replay(cell, rates)}
     for cell, rate in zip(CELLS, rates, strict=True)

@@ -116,3 +116,8 @@ def test_without_the_models_config_the_catalogues_minimum_still_guards_the_fit(c
     }
     assert cli("convert --gpu h100:2", write("r.json", page)).status == 3
     assert "unverified" in cli("convert r.json --gpu h100:4").err
+
+
+def test_more_requests_than_the_gpu_can_batch_still_give_a_config(cli):
+    assert cli("convert qwen3-8b-h100 --gpu l4 --concurrency 5000").status == 0
+    assert read_config()["max-num-seqs"] == 256

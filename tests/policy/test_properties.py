@@ -27,6 +27,8 @@ WORKLOADS = st.builds(
     st.none() | st.integers(1, 4000),
     st.none() | st.integers(1, 3000),
     st.none() | st.just(2000.0),
+    st.none() | st.just(50.0),
+    st.none() | st.floats(0.1, 100),
 )
 WORDS = st.sampled_from(
     ["", "-tp 8", "-tp 2 -dp 2", "--gpu-memory-utilization 0.98", "--max-num-batched-tokens 512"]

@@ -1,5 +1,6 @@
 """A scripted `vllm`. The batch width sets its speed, and $FAULT what goes wrong with a wide one."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -9,12 +10,12 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
+options = dict(itertools.pairwise(sys.argv))
 fault = os.environ.get("FAULT")
 with open(os.environ["PIDS"], "a") as pids:
     print(os.getpid(), file=pids)
 
 if sys.argv[1] == "serve":
-    options = dict(zip(sys.argv[2::2], sys.argv[3::2], strict=True))
     is_wide = "max-num-seqs: 8" in Path(options["--config"]).read_text()
     worker = subprocess.Popen(["sh", "-c", 'echo $$ >>"$PIDS"; trap "" TERM; exec sleep 300'])
     if fault == "broken input" or (is_wide and fault == "crash"):
@@ -31,7 +32,6 @@ if sys.argv[1] == "serve":
 
     HTTPServer((options["--host"], int(options["--port"])), Handler).serve_forever()
 
-options = dict(word.partition("=")[::2] for word in sys.argv[3:])
 speed = float(build_opener(ProxyHandler({})).open(options["--base-url"]).read())
 fails = speed > 100 and fault == "failed requests"
 if speed > 100 and fault == "hung load":

@@ -37,11 +37,13 @@ class Facts:
         return self.has_target and self.platform in GPU_PLATFORMS and bool(self.gpus)
 
     def surely_lacks_memory(self, config: Config) -> bool:
-        """Whether the weights alone exceed the GPUs that the config would use."""
-        if not self.on_gpus or "cpu-offload-gb" in config.flags:
+        """Whether the weights alone exceed the memory of the ranks that the config would use."""
+        host = self.cpu_host
+        devices = host.memory_nodes if host else self.gpus if self.on_gpus else ()
+        if not devices or "cpu-offload-gb" in config.flags:
             return False
-        largest = max(gpu.memory_bytes for gpu in self.gpus)
-        return self.least_weights_bytes > largest * Layout.of(config).ranks
+        memory = max(device.memory_bytes for device in devices) * Layout.of(config).ranks
+        return self.least_weights_bytes > min(memory, (host and host.memory_limit_bytes) or memory)
 
     def visible_gpus(self, config: Config) -> tuple[Accelerator, ...]:
         listed = [i.strip() for i in config.env.get("CUDA_VISIBLE_DEVICES", "").split(",")]

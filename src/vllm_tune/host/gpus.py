@@ -19,8 +19,7 @@ DISCRETE_BYTES = 5 << 30
 
 
 def detect_accelerators(root: Sysroot) -> tuple[Accelerator, ...]:
-    has_nvidia = root.is_live and any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg")))
-    return tuple(nvidia_gpus() if has_nvidia else ()) or _sysfs_gpus(root)
+    return tuple(nvidia_gpus() if root.is_live else ()) or _sysfs_gpus(root)
 
 
 def _visible(devices: list[tuple[str, Device]], selection: str | None) -> list[Device]:

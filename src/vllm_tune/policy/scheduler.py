@@ -23,6 +23,10 @@ def batch_width(config: Config, facts: Facts) -> Iterator[Decision]:
         shared = f", over {effective.layout.dp} replicas" * (effective.layout.dp > 1)
         reason = f"{requests} requests at once{shared}"
     found = try_estimate(config.what_if({SEQS: seqs}), facts)
+    if found and seqs > effective.max_num_seqs and found.verdict != "fits":
+        # The sampler's memory grows with the batch, and would take the cache's.
+        seqs, reason = effective.max_num_seqs, "a wider batch does not fit in memory"
+        found = try_estimate(config, facts)
     held = found and workload.request_tokens and found.requests_held(workload.request_tokens)
     if held and held < seqs:
         seqs, reason = (

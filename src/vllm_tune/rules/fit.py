@@ -115,7 +115,7 @@ def no_memory_for_cache(subject: Subject) -> Iterator[Problem]:
     facts = subject.facts
     if facts and not subject.estimate and facts.surely_lacks_memory(subject.config):
         message = (
-            f"the weights take over {gib(facts.least_weights_bytes)}, more than these GPUs hold"
+            f"the weights take over {gib(facts.least_weights_bytes)}, more than the ranks have"
         )
         yield Problem("model", message, fallback)
 

@@ -99,6 +99,8 @@ def read_entry(entry: Entry, table: FlagTable) -> Reading:
         meant = loaded if isinstance(loaded, bool) else convert(flag, show(loaded))
         if not isinstance(meant, bool):
             return Reading(entry, flag.name, meant)
+        if loaded is False and not positive and flag.default is None:
+            return Reading(entry, flag.name, None)  # "not turned off" leaves the choice to vLLM
         value = meant == positive
         dropped = loaded is False and value != flag.default
         trap = "dropped-false" if dropped else None if meant is loaded else "quoted-boolean"

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from vllm_tune.sweep.process import guarded
 from vllm_tune.sweep.server import Server, TrialError
@@ -60,7 +61,8 @@ def bench_arguments(load: Load) -> list[str]:
         options["dataset-name"] = "random"
         options["random-input-len"] = workload.input_tokens or TYPICAL_INPUT_TOKENS
         options["random-output-len"] = output_tokens
-    words = [f"--{name}={value}" for name, value in options.items() if value is not None]
+    given = {name: value for name, value in options.items() if value is not None}
+    words = [word for name, value in given.items() for word in (f"--{name}", str(value))]
     objectives = {"ttft": workload.ttft_sla_ms, "tpot": workload.tpot_sla_ms}
     if goodput := [f"{name}:{limit:g}" for name, limit in objectives.items() if limit]:
         words += ["--goodput", *goodput]
@@ -79,8 +81,8 @@ def measure(
     """Run the load to its end, calling `watch` about once a second."""
     result, log = server.log.with_name("bench.json"), server.log.with_name("bench.log")
     result.unlink(missing_ok=True)
-    command = [vllm, "bench", "serve", f"--base-url={server.url}", *bench_arguments(load)]
-    command += ["--save-result", f"--result-filename={result.absolute()}"]
+    command = [vllm, "bench", "serve", "--base-url", server.url, *bench_arguments(load)]
+    command += ["--save-result", "--result-filename", str(result.absolute())]
     deadline = time.monotonic() + timeout_s
     with guarded(command, log) as process:
         while process.returncode is None:
@@ -91,9 +93,12 @@ def measure(
                     raise TrialError(f"the load did not end within {timeout_s:.0f} s") from None
                 watch()
     try:
-        figures = json.loads(result.read_bytes())
-    except (OSError, ValueError):
+        return _read_result(json.loads(result.read_bytes()), load)
+    except (OSError, ValueError, KeyError):
         raise TrialError(f"`vllm bench serve` gave no result; see {log}") from None
+
+
+def _read_result(figures: dict[str, Any], load: Load) -> Measurement:
     # The benchmark exits 0 and reports p99 = 0 even when every request fails.
     if failed := load.requests - figures["completed"]:
         raise TrialError(f"{failed} of {load.requests} requests failed")
@@ -102,5 +107,5 @@ def measure(
         requests_per_s=figures["request_throughput"],
         good_requests_per_s=figures.get("request_goodput"),
         ttft_p99_ms=figures["p99_ttft_ms"],
-        tpot_p99_ms=figures["p99_tpot_ms"],
+        tpot_p99_ms=figures.get("p99_tpot_ms", 0),
     )

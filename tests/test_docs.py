@@ -1,0 +1,57 @@
+"""The manual, the examples and the generated references say what the product does."""
+
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import ROOT, catalogue, write
+
+from vllm_tune.cli.main import COMMANDS, build_parser
+
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/README.md")]
+MODELS = ("Qwen/Qwen3-32B", "deepseek-ai/DeepSeek-V3.2", "meta-llama/Llama-3.3-70B-Instruct")
+
+
+def commands_in(text):
+    lines = text.replace("\\\n", " ").splitlines()
+    found = (re.search(r"(?:^ *|bin/)vllm-tune (.*)", line) for line in lines)
+    return [shlex.split(match[1]) for match in found if match]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_the_commands_on_a_page_work_and_its_links_resolve(cli, page):
+    shutil.copytree(ROOT / "examples/deployment-repo", ".", dirs_exist_ok=True)
+    write(f"{catalogue()}/models.json", [{"hf_id": m, "json": "/org/Model.json"} for m in MODELS])
+    write("server.log", "Resolved architecture: Qwen3\nApplication startup complete.\n")
+    text = page.read_text()
+    for words in commands_in("".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL))):
+        if words[0] == "serve" or "--url" in words:  # these need a server
+            assert build_parser(words[0]).parse_args(words)
+        else:
+            local = ["--api-base", "catalogue"] * ("--model" in words or words[0] == "recipes")
+            result = cli("", *words, *local)
+            assert result.status == 0, (words, result.err)
+    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (page.parent / link).exists()
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_help_has_an_example_that_parses(cli, command):
+    examples = cli(f"{command} --help").out.rpartition("\nexample")[2]
+    assert f"vllm-tune {command}" in examples
+    for words in commands_in(examples):
+        assert build_parser(command).parse_args(words)
+
+
+def test_the_rule_reference_is_current():
+    subprocess.run([sys.executable, ROOT / "scripts/update-rule-reference", "rules.md"], check=True)
+    assert Path("rules.md").read_text() == (ROOT / "docs/rules.md").read_text()
+
+
+def test_the_example_repository_is_current(cli):
+    result = cli("convert --check --manifest", ROOT / "examples/deployment-repo/vllm-tune.yml")
+    assert result.out == "Up to date.\n"
