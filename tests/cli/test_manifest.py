@@ -25,7 +25,7 @@ def test_entries_are_the_command_lines_options_over_the_defaults(cli):
     assert read_config("repo/a/config.yml") == {
         "model": "org/Model",
         "max-num-seqs": 4,
-        "served-model-name": ["1.10"],
+        "served-model-name": "1.10",
         "override-generation-config": {"temperature": 0.7},
     }
     same = (

@@ -150,3 +150,10 @@ def test_a_translation_loads_nothing_heavy():
         [sys.executable, "-c", script, *FIRST.split()], text=True
     ).split()
     assert not {"requests", "rich", "huggingface_hub", "psutil", "vllm_tune.engine"} & set(modules)
+
+
+def test_a_variable_added_below_the_preload_block_is_seen(cli):
+    command = f"{FIRST} --host-file {host_file(nodes=1)}"
+    cli(command)
+    write("env.sh", Path("env.sh").read_text() + "export MINE=1\n")
+    assert "add: --env MINE=1" in cli(command).err

@@ -55,7 +55,7 @@ def test_a_hand_written_config_is_converted_to_what_its_author_meant(cli):
     assert read_config() == {
         "model": "m",
         "no-enable-prefix-caching": True,
-        "served-model-name": ["1.10"],
+        "served-model-name": "1.10",
     }
     assert (sourced()["A"], "B" in sourced()) == ("b c", False)
     assert "not carried over" in result.err

@@ -56,3 +56,14 @@ def test_the_binding_limit_goes_first_and_a_clear_loser_is_dropped():
         {"b": 1},
         {"c": 1},
     ]
+
+
+def test_a_slow_input_still_leaves_time_to_try_and_confirm_a_move():
+    """The upstream converter's SmolLM2 config on two cores: a cold compile, then a slow load."""
+    space, trials = Space(Workload(concurrency=8), KNOBS), []
+    while step := (search := Search(space, trials, 1800)).next_step():
+        rate, load_s = (70, 30) if step.candidate else (8, 160)
+        trials.append(
+            Trial(step, (Measurement(rate, 0.1, None, 1, 1),), 220, load_s * step.repeats)
+        )
+    assert search.winner == {"a": 1}

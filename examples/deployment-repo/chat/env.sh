@@ -1,4 +1,4 @@
-# vllm-tune: format 1, file env.sh, set 832a32e0, checksum d1056616
+# vllm-tune: format 1, file env.sh, set f4c13acd, checksum d1056616
 # shellcheck shell=sh
 # Recipe: qwen3-8b-h100 (09fb3b12), for vLLM 0.36.0
 # To regenerate, in the output folder:

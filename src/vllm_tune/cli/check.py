@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
         tally = ", ".join(
             f"{count} {kind}{'s' * (count > 1)}" for kind, count in sorted(counts.items())
         )
-        repaired = f" Fixed {len(fixed)} file(s)." * args.fix
+        repaired = f" Fixed {len(fixed)} file(s)." if args.fix else ""
         console.say(
             f"Checked {len(found)} file(s) for vLLM {target.table.label}: "
             f"{tally or 'no findings'}.{repaired}"

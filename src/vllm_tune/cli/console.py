@@ -75,7 +75,7 @@ def table(rows: Sequence[Sequence[str]], indent: str = "  ") -> None:
 def choose(what: str, choices: Sequence[str], given: str | None = None) -> str:
     """A menu on a terminal; elsewhere, an error that lists the choices."""
     if not (sys.stdin.isatty() and sys.stderr.isatty()):
-        more = f", and {len(choices) - LONGEST_MENU} more" * (len(choices) > LONGEST_MENU)
+        more = f", and {len(choices) - LONGEST_MENU} more" if len(choices) > LONGEST_MENU else ""
         raise TuneError(
             f"the catalogue has no {what} {given} here" if given else f"--{what} is missing",
             f"Use --{what} with one of: {', '.join(choices[:LONGEST_MENU])}{more}.",
@@ -84,7 +84,7 @@ def choose(what: str, choices: Sequence[str], given: str | None = None) -> str:
     while True:
         for number, choice in enumerate(shown[:LONGEST_MENU], 1):
             print(f"{number:>3}. {plain(choice)}", file=sys.stderr)
-        narrow = f", or text to search all {len(choices)}" * (len(choices) > LONGEST_MENU)
+        narrow = f", or text to search all {len(choices)}" if len(choices) > LONGEST_MENU else ""
         print(f"Which {what}? Type a number{narrow}: ", end="", file=sys.stderr, flush=True)
         if not (answer := sys.stdin.readline()):
             raise TuneError(f"no {what} was chosen", f"Name one with --{what}.")

@@ -14,10 +14,7 @@ from vllm_tune.output.files import CONFIG, ENV, header, render_files
 from vllm_tune.output.seal import seal_all
 from vllm_tune.plan.build import Plan, build_plan
 from vllm_tune.recipes.catalogue import is_url
-from vllm_tune.settings.config import show
-from vllm_tune.settings.placeholders import mark, unmark
-from vllm_tune.settings.secrets import FLAG_VARIABLES, public_url, scrub
-from vllm_tune.settings.values import parse_nested
+from vllm_tune.settings.secrets import public_url, safe_assignment
 
 
 class Deployment(NamedTuple):
@@ -59,8 +56,8 @@ def render_deployment(plan: Plan, args: argparse.Namespace) -> Deployment:
     home = pair[0].parent
     config_path, env_path = (os.path.relpath(path, home) for path in pair)
     own = argparse.Namespace(**{**vars(args), "config_out": None, "env_out": None})
-    renamed = [f"--config-out={config_path}"] * (config_path != CONFIG)
-    renamed += [f"--env-out={env_path}"] * (env_path != ENV)
+    renamed = [f"--config-out={config_path}"] if config_path != CONFIG else []
+    renamed += [f"--env-out={env_path}"] if env_path != ENV else []
     heading = header(plan, shlex.join([*_command(own, plan, home), *renamed]))
     texts = render_files(plan, heading, bool(args.emit), config_path, env_path)
     if args.emit:
@@ -110,23 +107,11 @@ def _option_words(option: Option, value: Any, home: Path) -> Iterator[str]:
     for item in value if isinstance(value, list) else [value]:
         yield f"--{option.name}"
         if isinstance(item, tuple):
-            yield f"{item[0]}={_without_secret(*item)}"
+            yield f"{item[0]}={safe_assignment(*item)}"
+        elif option.is_path:
+            yield _portable(item, home)
         else:
-            yield (
-                _portable(item, home)
-                if option.is_path
-                else str(item).removesuffix(".0" * (type(item) is float))
-            )
-
-
-def _without_secret(name: str, text: str) -> str:
-    value = parse_nested(text) if text.startswith("{") else mark(text)
-    key = name.lstrip("-").replace("_", "-").lower()
-    safe = scrub(
-        next((v for f, v in FLAG_VARIABLES.items() if len(key) > 3 and f.startswith(key)), name),
-        value,
-    )
-    return text if safe == value else unmark(show(safe))
+            yield f"{item:.10g}" if isinstance(item, float) else str(item)
 
 
 def _portable(path: str, home: Path) -> str:

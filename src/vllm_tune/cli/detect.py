@@ -65,7 +65,10 @@ def _rows(host: Host) -> list[tuple[str, str]]:
         ("Instructions", sets or "none that vLLM uses"),
         ("Allowed CPUs", format_ids(host.allowed_cpus)),
         ("CPU quota", f"{host.cpu_quota:g}" if host.cpu_quota else "none"),
-        ("Memory limit", limit + ", which vLLM cannot see" * host.memory_limit_is_nested),
+        (
+            "Memory limit",
+            limit + (", which vLLM cannot see" if host.memory_limit_is_nested else ""),
+        ),
         ("/dev/shm", gib(host.shm_bytes) if host.shm_bytes is not None else "unknown"),
     ]
     for node in host.numa_nodes or host.memory_nodes:

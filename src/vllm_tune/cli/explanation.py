@@ -79,7 +79,7 @@ def full_report(
     held = found.requests_held(workload.request_tokens) if workload.request_tokens else None
     steps = prefill_steps(subject.config, effective, workload.input_tokens or 0)
     is_calibrated = facts.on_gpus and is_measured(facts, effective)
-    basis = GPU_BASIS + "; the margin is wider here" * (not is_calibrated)
+    basis = GPU_BASIS + ("" if is_calibrated else "; the margin is wider here")
     return {
         "fits": fits,
         "verdict": found.verdict if fits else "does not fit",
@@ -115,7 +115,7 @@ def _print_memory(found: Estimate) -> None:
     detail = f"activations {gib(budget.activation_bytes)}, graphs {gib(budget.graph_bytes)}"
     parts = [
         ("#", "blue", "weights", budget.weights_bytes, ""),
-        ("+", "yellow", "overhead", overhead, detail * bool(budget.activation_bytes)),
+        ("+", "yellow", "overhead", overhead, detail if budget.activation_bytes else ""),
         ("=", "green", "KV cache", cache, f"{found.blocks:,} blocks"),
         (".", "dim", "left free", unused, ""),
     ]

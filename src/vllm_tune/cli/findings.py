@@ -17,9 +17,9 @@ def print_findings(findings: Iterable[Finding], format_name: str) -> None:
 def _text(finding: Finding) -> str:
     place = ":".join(str(part) for part in (finding.path, finding.line) if part)
     label = f"{finding.severity}[{finding.code}]"
-    text = f"{place}{': ' * bool(place)}{label} {finding.message}" + f"\n    {finding.fix}" * bool(
-        finding.fix
-    )
+    text = f"{place}: {label} {finding.message}" if place else f"{label} {finding.message}"
+    if finding.fix:
+        text += f"\n    {finding.fix}"
     painted = console.paint(label, STYLES[finding.severity])
     return console.wrap(text, sys.stdout, "    ").replace(label, painted, 1)
 

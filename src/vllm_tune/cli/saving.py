@@ -38,5 +38,5 @@ def _refusal(deployment: Deployment, change: Change) -> str:
     name = next(name for name, path in deployment.paths.items() if path == change.path)
     if os.path.basename(name) in ("config.yml", "env.sh"):
         options = options_to_keep(change, name.endswith(".sh"), deployment.plan.table)
-        lines += [f"To keep its values, add: {' '.join(options)}"] * bool(options)
+        lines += [f"To keep its values, add: {' '.join(options)}"] if options else []
     return "\n".join(lines)

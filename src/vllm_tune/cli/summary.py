@@ -59,7 +59,7 @@ def print_summary(deployment: Deployment, was_written: bool) -> None:
     if rows:
         console.table(list(rows))
     if found := plan.processes[0].subject.estimate:
-        each = " a replica" * (found.effective.layout.dp > 1)
+        each = " a replica" if found.effective.layout.dp > 1 else ""
         if found.cache.groups:
             console.say(
                 f"Predicted: {found.kv_cache_tokens:,} KV tokens{each}, "
@@ -68,7 +68,7 @@ def print_summary(deployment: Deployment, was_written: bool) -> None:
     verb = "Wrote" if was_written else "Unchanged:"
     if not plan.is_single:
         folders = dict.fromkeys(
-            name.split("/")[0] + "/" * ("/" in name) for name in deployment.paths
+            name.split("/")[0] + ("/" if "/" in name else "") for name in deployment.paths
         )
         console.say(f"{verb} {', '.join(folders)} in {deployment.folder}")
         console.say(f"Next: see {deployment.paths['README.md']} for what runs where.")

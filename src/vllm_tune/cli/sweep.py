@@ -10,6 +10,7 @@ import json
 import os
 import shutil
 import signal
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,10 +19,8 @@ from vllm_tune.cli import console, options
 from vllm_tune.cli.inputs import Inputs
 from vllm_tune.documents.text import read_text
 from vllm_tune.errors import TuneError, UsageError
-from vllm_tune.output.compare import compare
-from vllm_tune.output.config_yml import comment, launch_flags, render_config
-from vllm_tune.output.scripts import SOURCED, render_env
-from vllm_tune.output.seal import checksum, seal_all
+from vllm_tune.output.config_yml import launch_flags
+from vllm_tune.output.seal import checksum
 from vllm_tune.output.writer import write_all
 from vllm_tune.plan.inspect import inspect
 from vllm_tune.plan.request import Changes
@@ -34,7 +33,8 @@ from vllm_tune.sweep import report
 from vllm_tune.sweep.journal import Journal
 from vllm_tune.sweep.runner import Runner
 from vllm_tune.sweep.search import Search, Space
-from vllm_tune.sweep.space import STAGES, build_space, configured
+from vllm_tune.sweep.space import STAGES, build_space
+from vllm_tune.sweep.tuned_files import tuned_files
 
 USAGE = "%(prog)s CONFIG --concurrency N [options]"
 # A cold start with compilation, and one load. Only --dry-run needs the guess.
@@ -86,7 +86,9 @@ def run(args: argparse.Namespace) -> int:
     if not vllm or args.dry_run:
         return _dry_run(space, args)
     folder = Path(args.output or Path(args.config).with_name("sweep"))
-    _tuned_files(args, subject, {})  # refuse now, not after half an hour
+    tuned_files(
+        Path(args.config), subject, {}, "", args.force
+    )  # refuse now, not after half an hour
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with Journal(folder / "journal.jsonl", _inputs(subject, stages, args, prompts)) as journal:
@@ -138,7 +140,7 @@ def _subject(args: argparse.Namespace, vllm: str | None) -> Subject:
 
 
 def _inputs(
-    subject: Subject, stages: Any, args: argparse.Namespace, prompts: str
+    subject: Subject, stages: Sequence[str], args: argparse.Namespace, prompts: str
 ) -> dict[str, Any]:
     """What a journal's results hold for. The budget is left out, so that it can be extended."""
     facts, config = subject.facts, subject.config
@@ -161,8 +163,15 @@ def _dry_run(space: Space, args: argparse.Namespace) -> int:
         listed = [{"knob": knob.name, "changes": move} for knob, move in moves]
         console.print_json({"moves": listed, "server_starts": starts, "estimated_seconds": seconds})
         return 0
-    rows = [(k.name, report.describe(m) + f" (if {k.lifts})" * k.only_if_binding) for k, m in moves]
-    rows += [("concurrency", "the highest that meets the objectives")] * space.finds_concurrency
+    rows = [
+        (k.name, report.describe(m) + (f" (if {k.lifts})" if k.only_if_binding else ""))
+        for k, m in moves
+    ]
+    rows += (
+        [("concurrency", "the highest that meets the objectives")]
+        if space.finds_concurrency
+        else []
+    )
     rows += [("context", f"up to {length:,} tokens") for length, _ in space.contexts[:1]]
     console.table([("the input", "as it is"), *rows], indent="")
     console.say(
@@ -193,33 +202,13 @@ def _search(space: Space, journal: Journal, runner: Runner, budget_s: float) -> 
     return search
 
 
-def _tuned_files(
-    args: argparse.Namespace, subject: Subject, winner: Any, reason: str = ""
-) -> dict[Path, str]:
-    source, given = Path(args.config), subject.config
-    stem = source.stem if "config" in source.stem else f"{source.stem}.config"
-    names = (f"{stem}.tuned.yml", f"{stem.replace('config', 'env', 1)}.tuned.sh")
-    config = configured(given, winner, reason)
-    heading = comment(f"{source.name} with the changes that `vllm-tune sweep` measured")
-    texts = (
-        f"{heading}\n{render_config(config, given, subject.table)}",
-        f"{SOURCED}{heading}\n{render_env(config, given)}",
-    )
-    files = {
-        source.with_name(name): text
-        for name, text in seal_all(dict(zip(names, texts, strict=True))).items()
-    }
-    for change in compare(files, source.parent):
-        if change.objection and not args.force:
-            raise TuneError(
-                f"{change.path} {change.objection}", "Move it, or use --force to overwrite."
-            )
-    return files
-
-
 def _finish(search: Search, subject: Subject, folder: Path, args: argparse.Namespace) -> None:
     reason = f"with the other measured values, {report.speedup(search):.2f}x the input's tokens/s"
-    files = _tuned_files(args, subject, search.winner, reason) if search.winner else {}
+    files = (
+        tuned_files(Path(args.config), subject, search.winner, reason, args.force)
+        if search.winner
+        else {}
+    )
     results = report.results(search)
     files[folder / "results.json"] = json.dumps(results, indent=2) + "\n"
     files[folder / "report.html"] = report.render_html(search, subject.config.text("model"))

@@ -163,7 +163,7 @@ def _loads_encoders(config: Config) -> bool:
 
 def _item_tokens(config: Config, model: ModelShape) -> int:
     takes_video = config.mapping("limit-mm-per-prompt").get("video") != 0
-    return max(model.image_tokens, model.video_tokens * takes_video)
+    return max(model.image_tokens, model.video_tokens if takes_video else 0)
 
 
 def _dtype(config: Config, facts: Facts, is_pooling: bool) -> str:

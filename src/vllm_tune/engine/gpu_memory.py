@@ -61,7 +61,11 @@ def activation_bytes(model: ModelShape, effective: Effective, terms: Overheads) 
     sampler = logits * (element if effective.model_runner == 2 else terms.sampler_logit_bytes)
     # With a cold cache, torch.compile tunes its kernels on a copy of the embedding.
     compiling = element * hidden * (model.vocab_size / tp + 2 * tokens)
-    phases = [forward, sampler + LOGITS_SPARE_BYTES, compiling * bool(effective.optimization_level)]
+    phases = [
+        forward,
+        sampler + LOGITS_SPARE_BYTES,
+        compiling if effective.optimization_level else 0,
+    ]
     workspace = 0.0
     # MXFP4's kernels allocate as they go; the others keep two buffers for the routed tokens.
     if model.experts and not (model.quantization and "mxfp4" in model.quantization.method):
@@ -101,7 +105,7 @@ def gpu_budget(
         return Budget(total, weights, warm_up_peak, runtime, graphs, cache, uncertainty)
 
     is_budgeted = effective.model_runner == 1 or facts.version >= behaviour.RUNNER_V2_BY_DEFAULT
-    cache = requested - weights - runtime - activation - graphs * is_budgeted
+    cache = requested - weights - runtime - activation - (graphs if is_budgeted else 0)
     cache = effective.cache_bytes or cache
     left_for_warm_up = free - weights - runtime - cache - graphs
     failure = None

@@ -32,7 +32,7 @@ def head_problem(model: ModelShape, layout: Layout) -> str | None:
         return f"{model.kv_heads} KV heads neither divide by TP={tp} nor replicate across it"
     has_mlp = any("mlp" in layer.parameters for layer in model.layers)
     widths = {
-        "MLP width": model.mlp_size * has_mlp,
+        "MLP width": model.mlp_size if has_mlp else 0,
         "padded vocabulary": round_up(model.vocab_size, VOCAB_PADDING),
     }
     states = (cache.conv_channels for cache in model.caches if isinstance(cache, Recurrent))

@@ -102,5 +102,9 @@ def _more_gpus(
         bigger = replace(facts, gpus=facts.gpus[:1] * wider.ranks)
         trial = try_estimate(config.what_if({TP: tp}), bigger)
         if facts.model and not head_problem(facts.model, wider) and trial and trial.longest_context:
-            yield {TP: tp}, bigger, f" on {wider.ranks} GPUs" * (wider.ranks > len(facts.gpus))
+            yield (
+                {TP: tp},
+                bigger,
+                f" on {wider.ranks} GPUs" if wider.ranks > len(facts.gpus) else "",
+            )
             return

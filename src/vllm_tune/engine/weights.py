@@ -58,11 +58,12 @@ def layer_bytes(model: ModelShape, loading: Loading, layers: Iterable[int]) -> f
 def _shape_bytes(model: ModelShape, loading: Loading, layers: range) -> float:
     is_first, is_last = layers.start == 0, layers.stop == len(model.layers)
     # With tied weights, the last pipeline stage needs its own copy of the embedding.
-    head = model.head_parameters or model.vocab_size * model.hidden_size * (not is_first)
+    head = model.head_parameters or (0 if is_first else model.vocab_size * model.hidden_size)
+    has_encoder = loading.encoders or model.is_encoder_decoder
     ends = {
-        "embedding": model.embedding_parameters * is_first,
-        "head": head * is_last,
-        "encoder": model.encoder_parameters * (loading.encoders or model.is_encoder_decoder),
+        "embedding": model.embedding_parameters if is_first else 0,
+        "head": head if is_last else 0,
+        "encoder": model.encoder_parameters if has_encoder else 0,
     }
     outside = sum(count * _bytes_each(loading, None, part) for part, count in ends.items())
     return layer_bytes(model, loading, layers) + outside / loading.layout.tp

@@ -93,7 +93,11 @@ def hardware_ids(host: Host | None, gpus: tuple[Accelerator, ...]) -> list[str]:
         row_id = gpus[0].id or gpus[0].name
         own = [f"{row_id}_{len(gpus)}x", row_id, *(f"{row_id}_{n}x" for n in (2, 4, 8))]
         is_blackwell = int(gpus[0].capability) == 10
-        return [*own, *["b200"] * is_blackwell, *NEAREST_HARDWARE.get(gpus[0].platform, ())]
+        return [
+            *own,
+            *(["b200"] if is_blackwell else []),
+            *NEAREST_HARDWARE.get(gpus[0].platform, ()),
+        ]
     instruction_sets = (host and host.instruction_sets) or ()
     if "amx_fp16" in instruction_sets or (host and re.search(r"Xeon\S* 6\d+[PE]", host.cpu_model)):
         return ["xeon6", "xeon5", "cpu"]

@@ -32,7 +32,7 @@ def fixed_files(findings: Collection[Finding], table: FlagTable) -> dict[Path, s
         if any(finding.code == "file-encoding" for finding in own):
             fixed[Path(path)] = new
         elif new != text:
-            mark = "\ufeff" * data.startswith(codecs.BOM_UTF8)
+            mark = "\ufeff" if data.startswith(codecs.BOM_UTF8) else ""
             fixed[Path(path)] = mark + (new.replace("\n", "\r\n") if b"\r\n" in data else new)
     return fixed
 

@@ -64,4 +64,6 @@ def render_config(config: Config, given: Config, table: FlagTable) -> str:
             parts.append(entry)
             has_entries = True
     # vLLM crashes on a file that holds only comments.
-    return "".join(parts) + "{}\n" * (not has_entries) + removals(config, given, variables=False)
+    return (
+        "".join(parts) + ("" if has_entries else "{}\n") + removals(config, given, variables=False)
+    )

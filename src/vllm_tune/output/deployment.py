@@ -66,12 +66,11 @@ def platform(plan: Plan) -> str:
 
 
 def image(plan: Plan, chosen: str | None) -> str:
-    host = cpu_host(plan.processes[0])
-    suffix = "-arm64" if host and host.architecture == "aarch64" else "-x86_64"
-    return (
-        chosen
-        or f"{IMAGES[platform(plan)]}:v{plan.table.label}{suffix * (platform(plan) == 'cpu')}"
-    )
+    tag = f"v{plan.table.label}"
+    if platform(plan) == "cpu":
+        host = cpu_host(plan.processes[0])
+        tag += "-arm64" if host and host.architecture == "aarch64" else "-x86_64"
+    return chosen or f"{IMAGES[platform(plan)]}:{tag}"
 
 
 def cpu_host(process: Process) -> Host | None:

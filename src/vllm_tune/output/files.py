@@ -130,5 +130,5 @@ def _readme(plan: Plan) -> str:
         "other, so start them all before expecting an answer.\n\n"
         "| Order | Script | Machine | Variables |\n|---|---|---|---|\n"
         + "".join(rows)
-        + f"\nBesides vLLM, the recipe installs:\n\n{extras}" * bool(extras)
+        + (f"\nBesides vLLM, the recipe installs:\n\n{extras}" if extras else "")
     )

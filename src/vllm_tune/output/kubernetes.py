@@ -102,7 +102,7 @@ def _pod_files(plan: Plan, role: Role) -> dict[str, str]:
     for index, process in enumerate(role.processes):
         # The device plug-in numbers a pod's GPUs from zero.
         env = {k: v for k, v in process.config.env.items() if not k.endswith("_VISIBLE_DEVICES")}
-        config, folder = process.config._replace(env=env), f"{index}/" * role.spans_nodes
+        config, folder = process.config._replace(env=env), f"{index}/" if role.spans_nodes else ""
         files[folder + CONFIG] = render_config(config, process.given, plan.table)
         files[folder + ENV] = render_env(config, process.given)
         files[folder + SERVE] = render_serve(config, plan.table)

@@ -57,7 +57,7 @@ def render_env(config: Config, given: Config) -> str:
         parts.append(f"export {name}\n" if value == placeholder(name) else _export(name, value))
         known.update(needed, [name])
     parts.append(removals(config, given, variables=True))
-    return "".join(parts) + PRELOAD * config.preloads
+    return "".join(parts) + (PRELOAD if config.preloads else "")
 
 
 def _export(name: str, value: str) -> str:
@@ -75,7 +75,11 @@ def render_launcher(words: Sequence[str], setup: str = "", command: str = "") ->
     """A script that execs `command`, which is shell text, with `words` and its own arguments."""
     guards = "".join(_guard(name, "exit") for name in dict.fromkeys(names_in(list(words))))
     line = " ".join(filter(None, [command, *map(quote, words), '"$@"']))
-    here = 'here=$(CDPATH="" cd -- "$(dirname -- "$0")" && pwd)\n' * ("$here" in setup + command)
+    here = (
+        'here=$(CDPATH="" cd -- "$(dirname -- "$0")" && pwd)\n'
+        if "$here" in setup + command
+        else ""
+    )
     return f"set -e\n{here}{setup}{guards}exec {line}\n"
 
 

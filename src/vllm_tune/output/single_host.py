@@ -79,10 +79,10 @@ def render_systemd(plan: Plan, name: str) -> str:
     folder = f"{MOUNT}/{name}"
     limits = ""
     if host := deployment.cpu_host(process):
-        limits += f"MemoryMax={host.memory_limit_bytes}\n" * bool(host.memory_limit_bytes)
+        limits += f"MemoryMax={host.memory_limit_bytes}\n" if host.memory_limit_bytes else ""
         limits += f"CPUQuota={host.cpu_quota * 100:.0f}%\n" if host.cpu_quota else ""
         is_confined = len(host.allowed_cpus) < host.logical_cpus
-        limits += f"AllowedCPUs={format_ids(host.allowed_cpus)}\n" * is_confined
+        limits += f"AllowedCPUs={format_ids(host.allowed_cpus)}\n" if is_confined else ""
     variables = ", ".join(dict.fromkeys(["HF_TOKEN", *needed_variables(plan, process.server.name)]))
     return f"""\
 # Copy this folder to {folder}, and add a system user named vllm.

@@ -20,7 +20,7 @@ def batch_width(config: Config, facts: Facts) -> Iterator[Decision]:
     if requests := workload.in_flight:
         requests *= 1 if workload.concurrency else BURST_FACTOR
         seqs = ceil_div(requests, effective.layout.dp)
-        shared = f", over {effective.layout.dp} replicas" * (effective.layout.dp > 1)
+        shared = f", over {effective.layout.dp} replicas" if effective.layout.dp > 1 else ""
         reason = f"{requests} requests at once{shared}"
     found = try_estimate(config.what_if({SEQS: seqs}), facts)
     if found and seqs > effective.max_num_seqs and found.verdict != "fits":
@@ -80,7 +80,7 @@ def legal_budget(config: Config, facts: Facts) -> Iterator[Decision]:
     least, reason = max(
         (effective.max_num_seqs, "every running sequence needs a token in each step"),
         (effective.item_tokens, "a multimodal item must fit in one step"),
-        (effective.max_model_len * (not effective.chunked_prefill), "prefill is not chunked"),
+        (0 if effective.chunked_prefill else effective.max_model_len, "prefill is not chunked"),
     )
     if effective.max_num_batched_tokens < least:
         yield Decision(TOKENS, least, reason)

@@ -30,7 +30,7 @@ def tp_quantization_blocks(subject: Subject) -> Iterator[Problem]:
     if not facts or not facts.model or head_problem(facts.model, Layout.of(subject.config)):
         return
     if problem := shard_problem(facts.model, subject.config, facts.version):
-        also = ", or --set enable-expert-parallel=true" * ("the experts" in problem)
+        also = ", or --set enable-expert-parallel=true" if "the experts" in problem else ""
         yield Problem(TP, problem, f"Use a smaller TP{also}.")
 
 

@@ -147,7 +147,7 @@ def to_entries(key: str, value: Value, table: FlagTable) -> dict[str, Value]:
     if (flag and flag.repeats and len(items) > 1) or (hidden and len(items) == 1):
         # A file's key becomes `--key`, so this is the only way to say `--key=value`.
         return {f"{key}={item}": True for item in items}
-    return {key: items[0] if flag and flag.repeats else value}
+    return {key: items[0] if len(items) == 1 else value}
 
 
 def _is_misread(word: str) -> bool:

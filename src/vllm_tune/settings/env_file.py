@@ -10,7 +10,9 @@ from vllm_tune.settings.shell import Scope, split_assignments, statements
 
 PRELOAD_HEADING = "# policy: Intel OpenMP and tcmalloc, where this machine has them"
 # The parts of our own files that check placeholders and find libraries.
-GENERATED = re.compile(rf"^\[ -n .* return 1; \}}$|^{PRELOAD_HEADING}\n.*(?:\n.+)*", re.MULTILINE)
+GENERATED = re.compile(
+    rf"^\[ -n .* return 1; \}}$|^{PRELOAD_HEADING}\n(?:.*\n){{,20}}?unset .*", re.MULTILINE
+)
 
 
 class EnvFile(NamedTuple):
@@ -25,7 +27,7 @@ def env_beside(path: str, config_text: str) -> str | None:
     """The one that the config's header names; `env.tuned.sh` for `config.tuned.yml`; `env.sh`."""
     stem = os.path.splitext(os.path.basename(path))[0]
     names = re.findall(r"(?m)^#   vllm-tune .* '?--env-out=(.+?)'?$", config_text[:65536])
-    names += [f"{stem.replace('config', 'env', 1)}.sh"] * ("config" in stem) + ["env.sh"]
+    names += ([f"{stem.replace('config', 'env', 1)}.sh"] if "config" in stem else []) + ["env.sh"]
     return next(filter(os.path.isfile, (beside(path, name) for name in names)), None)
 
 

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator
 
 from vllm_tune.settings.config import Config, Decision, Origin, Value, show, variable
-from vllm_tune.settings.placeholders import MARKED, map_text, names_in, placeholder, unmark
+from vllm_tune.settings.placeholders import MARKED, map_text, mark, names_in, placeholder, unmark
+from vllm_tune.settings.values import parse_nested
 
 # vLLM reads these variables when the flags are absent.
 FLAG_VARIABLES = {"api-key": "VLLM_API_KEY", "hf-token": "HF_TOKEN"}
@@ -72,6 +73,18 @@ def secret_decisions(config: Config) -> Iterator[Decision]:
             yield variable(name, source, REASON, Origin.SECRET)
         elif isinstance(value, str | dict | list) and (safe := scrub(key, value)) != value:
             yield Decision(key, safe, REASON, Origin.SECRET)
+
+
+def safe_assignment(name: str, text: str) -> str:
+    """The value of a `--set`, `--env` or `--var`, with a `${NAME}` for each secret in it."""
+    key = name.lstrip("-").replace("_", "-").lower()
+    # vLLM takes abbreviations, so `api-k` is `api-key` too.
+    variables = (v for flag, v in FLAG_VARIABLES.items() if len(key) > 3 and flag.startswith(key))
+    is_json = text.lstrip().startswith("{")
+    value = parse_nested(text) if is_json else mark(text)
+    if (safe := scrub(next(variables, name), value)) != value:
+        return unmark(show(safe))
+    return redact(text) if is_json and isinstance(value, str) else text
 
 
 def secret_placeholders(config: Config) -> set[str]:

@@ -119,6 +119,6 @@ def quote(word: str) -> str:
     if re.fullmatch(r"[\w@%+:,./-][\w@%+=:,./-]*", word, re.ASCII) and ":=" not in word:
         return word
     # A leading tilde means the same inside the quotes, but there shellcheck suspects a mistake.
-    tilde = "\\~" * word.startswith("~")
+    tilde = "\\~" if word.startswith("~") else ""
     escaped = re.sub(r'[\\"$`]', r"\\\g<0>", word.removeprefix("~"))
     return tilde + '"' + MARKED.sub(r"${\1}", escaped) + '"'

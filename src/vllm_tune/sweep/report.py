@@ -29,7 +29,7 @@ def outcome(trial: Trial) -> str:
     if trial.failure:
         return f"failed: {trial.failure}"
     has_goodput = trial.runs[0].good_requests_per_s is not None
-    goodput = f", {trial.mean('good_requests_per_s'):.2f} good requests/s" * has_goodput
+    goodput = f", {trial.mean('good_requests_per_s'):.2f} good requests/s" if has_goodput else ""
     return f"{trial.mean('output_tokens_per_s'):,.1f} tokens/s{goodput}"
 
 
@@ -60,7 +60,7 @@ def conclusions(search: Search) -> list[str]:
         ]
     else:
         lines = ["The input is already as good as anything that was tried."]
-        lines += [f"The best challenger scored {figures}."] * bool(verdict.rounds)
+        lines += [f"The best challenger scored {figures}."] if verdict.rounds else []
     if untried := search.untried_moves():
         lines.append(f"The budget ran out with {untried} move(s) untried.")
     if search.space.finds_concurrency:
@@ -184,7 +184,7 @@ def render_html(search: Search, model: str) -> str:
         model=escape(model),
         workload=escape(" ".join(workload.options())),
         conclusions="".join(f"<p>{escape(line)}</p>" for line in conclusions(search)),
-        options=f"<pre>{escape(options)}</pre>" * bool(options),
+        options=f"<pre>{escape(options)}</pre>" if options else "",
         charts=_chart(search, "ttft_p99_ms", "Time to first token, p99 (ms)", workload.ttft_sla_ms)
         + _chart(search, "tpot_p99_ms", "Time per output token, p99 (ms)", workload.tpot_sla_ms),
         rows="\n".join(

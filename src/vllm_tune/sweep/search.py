@@ -12,7 +12,8 @@ from vllm_tune.workload import Workload
 
 SHORTEST_LOAD_S = 10
 MOST_REQUESTS = 2000
-CONFIRMATION_LOADS = 2
+# A confirming start repeats a load that is shorter than this.
+LONG_LOAD_S = 60
 # A lead this large is proven in one round; a smaller one needs time kept for more.
 CLEAR_LEAD = 1.5
 # After a result this far behind, the same knob is not turned further.
@@ -44,6 +45,10 @@ class Space:
 
 def move_name(move: Candidate) -> str:
     return json.dumps(move, sort_keys=True)
+
+
+def _confirming_loads(screened: Trial) -> int:
+    return 2 if screened.load_s < LONG_LOAD_S else 1
 
 
 class Search:
@@ -103,7 +108,7 @@ class Search:
         return starts[-1] if starts else max(trial.start_s for trial in self.trials)
 
     def _fresh_run_s(self, trial: Trial) -> float:
-        return self._start_s(trial.step.candidate) + CONFIRMATION_LOADS * trial.load_s
+        return self._start_s(trial.step.candidate) + _confirming_loads(trial) * trial.load_s
 
     def _confirmation_s(self) -> float:
         assert self.baseline
@@ -120,10 +125,8 @@ class Search:
         for knob in (first, *sorted(others, key=lambda knob: knob.lifts != leader.limit)):
             for move in () if knob.only_if_binding and knob.lifts != leader.limit else knob.moves:
                 if earlier := tried.get(move_name(move)):
-                    if (
-                        earlier.score < CLEAR_LOSS * leader.score
-                        and not earlier.step.candidate.items() <= leader.step.candidate.items()
-                    ):
+                    is_built_on = earlier.step.candidate.items() <= leader.step.candidate.items()
+                    if earlier.score < CLEAR_LOSS * leader.score and not is_built_on:
                         break
                     continue
                 candidate = self.space.normalise({**leader.step.candidate, **move})
@@ -163,7 +166,7 @@ class Search:
             remaining[0].step.candidate,
             self.concurrency,
             self.requests,
-            repeats=CONFIRMATION_LOADS,
+            repeats=_confirming_loads(remaining[0]),
         )
 
     def meets_objectives(self, trial: Trial) -> bool:
