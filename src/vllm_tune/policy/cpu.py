@@ -30,7 +30,8 @@ def fit(config: Config, facts: Facts, refit_layout: bool) -> Config:
 
     def build(layout: Layout, base: Config = config) -> Config:
         reason = f"{layout} on {nodes} usable NUMA node{'s' * (nodes > 1)}"
-        reason += ", since unpinned ranks would all share one" if host.is_throttled else ""
+        if host.is_throttled:
+            reason = "under a CPU quota all ranks share one NUMA node; a cpuset would lift that"
         placed = base.apply(layout_decisions(layout, base, reason))
         placed = placed.apply(threads(placed, host, facts))
         return placed.apply(memory(placed, host, facts))

@@ -10,7 +10,7 @@ from vllm_tune.rules.finding import Problem, RuleSet, Subject
 from vllm_tune.settings.config import Value, show
 from vllm_tune.settings.flags import Flag, FlagTable, releases_taking
 from vllm_tune.settings.placeholders import names_in
-from vllm_tune.settings.release import known_releases
+from vllm_tune.settings.release import Version, format_version, known_releases
 from vllm_tune.settings.repairs import REMOVED, REPAIRS
 from vllm_tune.settings.values import TRUTH, is_well_typed
 
@@ -40,6 +40,13 @@ def _suggestion(name: str, known: Collection[str], closeness: float = 0.75) -> s
     return f"Did you mean {close[0]}? " if close else ""
 
 
+def _listed(releases: list[Version]) -> str:
+    known = known_releases()
+    is_unbroken = known.index(releases[-1]) - known.index(releases[0]) == len(releases) - 1
+    names = list(map(format_version, releases))
+    return f"{names[0]} to {names[-1]}" if is_unbroken and len(names) > 2 else ", ".join(names)
+
+
 @functools.lru_cache(maxsize=1024)
 def _unknown(path: str, siblings: tuple[str, ...], table: FlagTable) -> Problem:
     key = path.partition(".")[0]
@@ -50,11 +57,13 @@ def _unknown(path: str, siblings: tuple[str, ...], table: FlagTable) -> Problem:
         fix = "With that vLLM on PATH, check it with --vllm-version installed."
         return Problem(key, message, fix, "warning")
     releases = releases_taking(path)
-    takers = f"{', '.join(releases)} take it" if releases else "no release that we know takes it"
+    takers = f"{_listed(releases)} take it" if releases else "no release that we know takes it"
     hint = hint or next((f"{r.reason.capitalize()}." for r in REPAIRS if r.path == path), "")
     hint = f"{hint} " if hint else _suggestion(path.rpartition(".")[2], siblings)
     message = f"vLLM {table.label} does not take {path}; {takers}"
-    return Problem(key, message, f"{hint}To go on without it: --unset {path}")
+    return Problem(
+        key, message, f"{hint}To go on without it, remove it (in convert: --unset {path})."
+    )
 
 
 @RULES.rule("error")
@@ -163,4 +172,4 @@ def unknown_variable(subject: Subject) -> Iterator[Problem]:
         if name.upper().startswith("VLLM_") and table.verified and name not in table.variables:
             hint = _suggestion(name.upper(), table.variables, closeness=0.9)
             message = f"vLLM {table.label} does not read {name}"
-            yield Problem(name, message, f"{hint}To drop it: --unset {name}")
+            yield Problem(name, message, f"{hint}Remove it (in convert: --unset {name}).")

@@ -89,8 +89,8 @@ def load_table(version_text: str | None = None) -> FlagTable:
     return FlagTable(document, version, verified)
 
 
-def releases_taking(path: str) -> list[str]:
-    return [name for name in map(format_version, known_releases()) if load_table(name).takes(path)]
+def releases_taking(path: str) -> list[Version]:
+    return [known for known in known_releases() if load_table(format_version(known)).takes(path)]
 
 
 def _probe_installed() -> FlagTable:
