@@ -36,6 +36,7 @@ TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\0"), min_size=1
             {"compilation-config": {"mode": 3, "custom_ops": ["a", "b", "c"]}},
         ),
         ("'--max-model-len auto'", {"max-model-len": "auto"}),
+        ("-served-model-name a", {"served-model-name": "a"}),
         ("--enforce-eager False", {"no-enforce-eager": True}),
         ("--tool-call-parser-plugin /p.py", {"tool-parser-plugin": "/p.py"}),
         ("-ac.use_fp4_indexer_cache=True", {"attention-config": {"indexer_kv_dtype": "mxfp4"}}),

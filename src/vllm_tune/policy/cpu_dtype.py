@@ -16,7 +16,7 @@ def faster_dtype(config: Config, host: Host, facts: Facts) -> Decision | None:
     model, instruction_sets = facts.model, set(host.instruction_sets or ())
     if not model or model.unknown_layout or "avx2" not in instruction_sets:
         return None
-    # The kernels for quantized weights, experts and recurrent layers want 16-bit inputs.
+    # AWQ refuses float32, int8 gains nothing and experts little. The rest is unmeasured.
     is_plain = not (model.quantization or model.experts or model.has_recurrent_state)
     if not is_plain or model.uses_mla or {"quantization", "kv-cache-dtype"} & config.flags.keys():
         return None

@@ -67,6 +67,9 @@ class _Parser:
         if spelling.startswith("-O"):
             spelling, value = "--optimization-level", spelling[2:] or value
         found = self.table.find(spelling)
+        if not found and (flag := self.table.flags.get(self.key_of(spelling))):
+            found = flag, True
+            self.repairs[flag.name] = "a long flag takes two dashes"
         if not found and value is None and (found := self.table.find(spelling[:2])):
             value = spelling[2:]  # a one-letter flag joined to its value, as in -n2
         if not found:
