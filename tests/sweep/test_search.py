@@ -3,6 +3,7 @@ import random
 import pytest
 
 from vllm_tune.sweep.load import Measurement
+from vllm_tune.sweep.report import conclusions
 from vllm_tune.sweep.search import Knob, Search, Space
 from vllm_tune.sweep.trial import Trial
 from vllm_tune.workload import Workload
@@ -58,10 +59,19 @@ def test_the_binding_limit_goes_first_and_a_clear_loser_is_dropped():
     ]
 
 
-def test_a_slow_input_still_leaves_time_to_try_and_confirm_a_move():
+def test_a_budget_too_small_for_any_move_does_not_praise_the_input():
+    search = simulate(lambda step: [100], budget_s=100)
+    assert conclusions(search) == [
+        "Only the input was measured.",
+        "8 move(s) did not fit the budget.",
+    ]
+
+
+@pytest.mark.parametrize("budget_s", [1200, 1800])
+def test_a_slow_input_still_leaves_time_to_try_and_confirm_a_move(budget_s):
     """The upstream converter's SmolLM2 config on two cores: a cold compile, then a slow load."""
     space, trials = Space(Workload(concurrency=8), KNOBS), []
-    while step := (search := Search(space, trials, 1800)).next_step():
+    while step := (search := Search(space, trials, budget_s)).next_step():
         rate, load_s = (70, 30) if step.candidate else (8, 160)
         trials.append(
             Trial(step, (Measurement(rate, 0.1, None, 1, 1),), 220, load_s * step.repeats)

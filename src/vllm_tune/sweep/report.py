@@ -58,11 +58,13 @@ def conclusions(search: Search) -> list[str]:
             f"Measured {speedup(search):.2f}x the input's tokens/s with {describe(search.winner)}.",
             f"It scored {figures}.",
         ]
+    elif len(search.screened) == 1:
+        lines = ["Only the input was measured."]
     else:
         lines = ["The input is already as good as anything that was tried."]
         lines += [f"The best challenger scored {figures}."] if verdict.rounds else []
     if untried := search.untried_moves():
-        lines.append(f"The budget ran out with {untried} move(s) untried.")
+        lines.append(f"{untried} move(s) did not fit the budget.")
     if search.space.finds_concurrency:
         met, missed = search.concurrency_bounds()
         beyond = f"{missed} did not" if missed else "the budget allowed no more"

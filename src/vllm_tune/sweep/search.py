@@ -99,7 +99,9 @@ class Search:
         if not self.baseline:
             return Step("screen", {}, self.concurrency, self.requests)
         is_screening = all(trial.step.phase == "screen" for trial in self.trials)
-        has_time = self.left_s >= self.leader.seconds + self._confirmation_s()
+        # A sweep that tries nothing is wasted, so the first move may overrun by its own rerun.
+        reserved_s = self._confirmation_s() / (1 if len(self.screened) > 1 else 2)
+        has_time = self.left_s >= self.leader.seconds + reserved_s
         move = next(self._moves(), None) if is_screening and has_time else None
         return move or self._confirmation() or self._concurrency() or self._context()
 
