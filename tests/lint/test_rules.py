@@ -258,8 +258,7 @@ def test_fix_repairs_what_is_certain_and_keeps_comments(cli, newline):
         "no-enable-prefix-caching: true  # slow",
         "revision: '1.10'",
         "# first",
-        "lora-modules:",
-        """- '{"name": "a", "path": "b"}'""",
+        """lora-modules: '{"name": "a", "path": "b"}'""",
         "",
         "swap-space: 4",
     ]

@@ -101,7 +101,7 @@ def test_a_short_sweep_from_our_config_returns_nothing_slower(cli):
     cli(f"convert distilgpt2-cpu --detect-hardware {SMALL}")
     result = cli(
         "sweep config.yml --input-tokens 128 --output-tokens 16 --concurrency 4 --stage scheduler"
-        " --ttft-sla-ms 9000 --budget 7m --format json"
+        " --ttft-sla-ms 9000 --tpot-sla-ms 2000 --budget 7m --format json"
     ).json
     assert result["server_starts"] >= 2
     assert not any(trial["failure"] for trial in result["trials"])

@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import read_config, rendering, sourced, write
 
@@ -94,6 +94,9 @@ def test_user_changes_merge_into_the_recipe(cli):
 
 @settings(max_examples=120)
 @given(TEXT.filter(lambda text: not WRITTEN.search(text) and not SECRET_TEXT.search(text)))
+@example(text="wait...")
+@example(text="...\n")
+@example(text="a\n...\n\n")
 def test_any_text_survives_yaml_and_real_shells(cli, text):
     recipe = rendering(env={"VALUE": text}, docker_image=text)
     recipe["argv"] += [f"--chat-template={text}", "--port=1"]

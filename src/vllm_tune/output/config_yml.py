@@ -43,7 +43,7 @@ def entry_text(key: str, value: Value, table: FlagTable) -> str:
 @functools.lru_cache(maxsize=8192)
 def _dump(entries: str) -> str:
     # The emitter marks the end of a document after some block scalars; ours goes on.
-    return yaml_text.dump(json.loads(entries)).removesuffix("...\n")
+    return yaml_text.dump(json.loads(entries)).replace("\n...\n", "\n")
 
 
 def launch_flags(config: Config) -> dict[str, Value]:
