@@ -169,7 +169,7 @@ def _item_tokens(config: Config, model: ModelShape) -> int:
 def _dtype(config: Config, facts: Facts, is_pooling: bool) -> str:
     if (name := config.text("dtype", "auto")) != "auto":
         return DTYPE_NAMES.get(name, name)
-    lacks_bf16 = bool(facts.gpus) and 0 < facts.gpus[0].capability < 8
+    lacks_bf16 = bool(facts.gpus) and facts.gpus[0].lacks_bfloat16
     stored = facts.model.dtype if facts.model else "bfloat16"
     if lacks_bf16 or stored == "float16" or (is_pooling and stored != "bfloat16"):
         return "float16"

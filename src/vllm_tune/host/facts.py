@@ -31,6 +31,10 @@ class Accelerator:
     is_mig: bool = False
 
     @property
+    def lacks_bfloat16(self) -> bool:
+        return 0 < self.capability < 8
+
+    @property
     def is_shared(self) -> bool:
         """Whether the CPU, or more than a display server, also uses its memory."""
         return self.unified_memory or self.used_bytes > GIB

@@ -81,7 +81,7 @@ def _replicas_needed(config: Config, facts: Facts) -> int:
 
 def dtype(config: Config, facts: Facts) -> Iterator[Decision]:
     """Only where the recipe's own choice cannot start; vLLM's default does the same."""
-    if config.text("dtype") == "bfloat16" and 0 < facts.gpus[0].capability < 8:
+    if config.text("dtype") == "bfloat16" and facts.gpus[0].lacks_bfloat16:
         yield Decision("dtype", None, f"{facts.gpus[0].name} has no bfloat16")
 
 

@@ -87,7 +87,7 @@ def budget_below_item(subject: Subject) -> Iterator[Problem]:
 def unsupported_dtype(subject: Subject) -> Iterator[Problem]:
     """The GPU has no bfloat16, or vLLM refuses float16 for this architecture."""
     facts, dtype = subject.facts, subject.config.text("dtype")
-    if facts and facts.on_gpus and dtype == "bfloat16" and 0 < facts.gpus[0].capability < 8:
+    if facts and facts.on_gpus and dtype == "bfloat16" and facts.gpus[0].lacks_bfloat16:
         yield Problem("dtype", f"{facts.gpus[0].name} has no bfloat16", "Use --set dtype=float16.")
     if (
         facts

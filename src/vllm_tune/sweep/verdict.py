@@ -37,8 +37,9 @@ def judge(challenger: Candidate, screened: Sequence[Trial], confirmed: Sequence[
         [t.score for t in confirmed if t.step.candidate == side and not t.failure] for side in sides
     ]
     rounds = min(*map(len, fresh), len(CRITICAL_T))
+    has_rounds_left = len(confirmed) < 2 * len(CRITICAL_T)
     if not rounds:
-        return Verdict(is_proven=False, is_open=len(confirmed) < 2 * len(CRITICAL_T))
+        return Verdict(is_proven=False, is_open=has_rounds_left)
     first = [[t.score for t in screened if t.step.candidate == side][-1] for side in sides]
     pooled = fmean(
         variance([once, *again[:rounds]]) for once, again in zip(first, fresh, strict=True)
@@ -47,5 +48,5 @@ def judge(challenger: Candidate, screened: Sequence[Trial], confirmed: Sequence[
     before, after = (fmean(scores[:rounds]) for scores in fresh)
     is_ahead = after > before * (1 + LEAST_GAIN)
     is_proven = is_ahead and after - before > noise
-    is_open = is_ahead and not is_proven and len(confirmed) < 2 * len(CRITICAL_T)
+    is_open = is_ahead and not is_proven and has_rounds_left
     return Verdict(is_proven, is_open, rounds, before, after, noise)
