@@ -4,6 +4,7 @@ import contextlib
 import json
 import shlex
 import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -107,11 +108,21 @@ HYBRID = llama(
     64, 5120, 17408, 24, 4, head_dim=256, linear_num_value_heads=48, linear_num_key_heads=16,
     linear_key_head_dim=128, linear_value_head_dim=128, mamba_ssm_dtype="float32",
 )  # fmt: skip
+MOE = llama(
+    24, 2048, 6144, 32, 4, head_dim=128, architectures=["Qwen3MoeForCausalLM"],
+    model_type="qwen3_moe", num_experts=64, num_experts_per_tok=4, moe_intermediate_size=768,
+)  # fmt: skip
 
 
 def model_folder(config, name="model"):
     write(f"{name}/config.json", config)
     return name
+
+
+def stand_in_vllm():
+    script = ROOT / "tests/sweep/stand_in.py"
+    Path(write("vllm", f'#!/bin/sh\nexec "{sys.executable}" -S "{script}" "$@"')).chmod(0o755)
+    return "./vllm"
 
 
 def serve(words):

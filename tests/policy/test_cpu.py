@@ -4,6 +4,7 @@ import pytest
 from support import (
     GIB,
     LLAMA_70B,
+    MOE,
     host_file,
     llama,
     model_folder,
@@ -42,6 +43,7 @@ def layout():
         ("", None, {"nodes": 4}, (4, 1, 1)),
         ("", llama(4, 576, 1536, 9, 3), {"nodes": 2}, (1, 1, 2)),
         ("", LLAMA_70B, {"gib": 40}, (2, 3, 1)),
+        ("--concurrency 48", MOE, {}, (4, 1, 1)),
         ("", {}, {"nodes": 1}, (1, 1, 1)),
         ("--set tp=1", None, {"nodes": 2}, (1, 1, 2)),
     ],
@@ -148,6 +150,8 @@ def test_libraries_are_preloaded_where_found_and_never_twice(convert):
         ("--concurrency 16", "--max-num-batched-tokens 8192", 16, 8192),
         ("--concurrency 16 --input-tokens 128", "", 16, None),
         ("--concurrency 8 --input-tokens 6000 --ttft-sla-ms 900", "", 8, 6144),
+        # Little's law gives 10 in flight, and arrivals come in bursts.
+        ("--target-qps 2 --output-tokens 100 --tpot-sla-ms 50", "", 20, None),
         ("--concurrency 16 --no-tune-scheduler", "", None, None),
     ],
 )

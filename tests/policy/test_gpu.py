@@ -121,3 +121,9 @@ def test_without_the_models_config_the_catalogues_minimum_still_guards_the_fit(c
 def test_more_requests_than_the_gpu_can_batch_still_give_a_config(cli):
     assert cli("convert qwen3-8b-h100 --gpu l4 --concurrency 5000").status == 0
     assert read_config()["max-num-seqs"] == 256
+
+
+def test_the_fraction_stays_beside_a_kv_connector(convert):
+    connector = """--kv-transfer-config '{"kv_connector": "LMCacheConnectorV1"}'"""
+    convert("--gpu h100", f"--{FRACTION} 0.8 {connector}", llama())
+    assert read_config()[FRACTION] == 0.8

@@ -97,3 +97,11 @@ def test_serve_becomes_vllm_and_finds_the_files_that_the_recipe_names(launch):
     write("r/t.jinja", "")
     assert launch(*command).stdout == f"serve --config {Path('out/config.yml').absolute()}\n"
     assert read_config("out/config.yml")["chat-template"] == str(Path("r/t.jinja").absolute())
+
+
+def test_an_edited_file_of_a_lost_process_is_kept(cli):
+    cli("convert", write("r.json", MULTI_NODE))
+    edited = Path("worker-1/config.yml").read_text() + "seed: 1\n"
+    write("worker-1/config.yml", edited)
+    assert cli("convert", write("r.json", PREFILL_DECODE)).status == 0
+    assert Path("worker-1/config.yml").read_text() == edited

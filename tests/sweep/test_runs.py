@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import read_config, write
+from support import read_config, stand_in_vllm, write
 
 SWEEP = (
     "sweep config.yml --vllm ./vllm --gpu h100 --concurrency 8 --input-tokens 16 --stage scheduler"
@@ -34,8 +34,7 @@ def is_gone(pid):
 @pytest.fixture(autouse=True)
 def stand_in(monkeypatch):
     """Also holds every test to this: no process outlives the sweep."""
-    script = Path(__file__).with_name("stand_in.py")
-    Path(write("vllm", f'#!/bin/sh\nexec "{sys.executable}" -S "{script}" "$@"')).chmod(0o755)
+    stand_in_vllm()
     write("config.yml", "model: <b>org/m\nmax-num-seqs: 2\nhost: 0.0.0.0\n")
     pids = Path(write("pids", "")).absolute()
     monkeypatch.setenv("PIDS", str(pids))

@@ -1,0 +1,2 @@
+model: org/m
+max-num-seqs: 2
