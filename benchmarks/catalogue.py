@@ -17,8 +17,8 @@ from pathlib import Path
 
 from harness import save
 
+from vllm_tune.catalogue.sources import read_source
 from vllm_tune.cli.main import main
-from vllm_tune.recipes.sources import read_source
 from vllm_tune.settings.placeholders import fill, names_in
 
 RELEASE = "0.36.0"

@@ -11,9 +11,9 @@ from statistics import fmean, median
 from harness import save
 
 from vllm_tune.engine.estimate import estimate
-from vllm_tune.engine.facts import Facts
 from vllm_tune.engine.gpu_memory import FITTED
-from vllm_tune.host.accelerators import parse_gpu_option
+from vllm_tune.engine.scenario import Scenario
+from vllm_tune.hardware.accelerators import parse_gpu_option
 from vllm_tune.models.locate import from_folder
 from vllm_tune.models.reader import read_shape
 from vllm_tune.settings.argv import parse_argv
@@ -30,7 +30,9 @@ shapes = {run["model"]: read_shape(from_folder(folder / run["model_config"])) fo
 
 def error(run, terms):
     config = parse_argv(run["args"], table)._replace(env=run["env"])
-    facts = Facts(table.version, "cuda", None, parse_gpu_option("h100"), shapes[run["model"]])
+    facts = Scenario(
+        table, "cuda", None, parse_gpu_option("h100"), shapes[run["model"]], has_target=True
+    )
     return abs(
         estimate(config, facts, terms).kv_cache_tokens / run["figures"]["kv_cache_tokens"] - 1
     )

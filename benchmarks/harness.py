@@ -9,8 +9,8 @@ from pathlib import Path
 
 import yaml
 
-from vllm_tune.sweep.load import Load, measure
-from vllm_tune.sweep.server import serving
+from vllm_tune.measure.sweep.load import Load, measure
+from vllm_tune.measure.sweep.server import serving
 from vllm_tune.workload import Workload
 
 ROOT = Path(__file__).resolve().parent.parent

@@ -15,7 +15,7 @@ from statistics import fmean
 from harness import SMOLLM, TIMEOUT_S, VLLM, drive, save, upstream_convert
 from shapes import SHAPES
 
-from vllm_tune.sweep.server import serving
+from vllm_tune.measure.sweep.server import serving
 
 REPEATS = 2
 # Tokens in, tokens out, concurrency, requests. Larger models get less, to bound the time.

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 from support import SHARED
 
 from vllm_tune.cli.main import main
-from vllm_tune.plan import gather
+from vllm_tune.deploy import gather
 from vllm_tune.settings import release
 
 settings.register_profile(

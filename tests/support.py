@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from vllm_tune.host.detect import detect_host
-from vllm_tune.host.host_file import to_document
+from vllm_tune.hardware.detect import detect_host
+from vllm_tune.hardware.host_file import to_document
 
 ROOT = Path(__file__).resolve().parent.parent
 SHARED = ROOT.parent / "shared/data"

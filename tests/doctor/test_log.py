@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from support import SHARED, llama, model_folder, needs_shared, shared_cases, write
 
-from vllm_tune.doctor import log
+from vllm_tune.measure.doctor import log
 
 BEGIN = "INFO [model.py:1] Resolved architecture: LlamaForCausalLM\n"
 LOADED = BEGIN + "INFO [gpu.py:1] Model loading took 15.0 GiB memory and 3 seconds\n"

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from support import HYBRID, LLAMA_70B, host_file, llama, model_folder, pod, write
 
-from vllm_tune.rules import combinations, cpu, files, fit, launch, spelling
+from vllm_tune.rules import combinations, command, cpu, files, fit, spelling
 
 BLOCK_FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 MODELS = {
@@ -211,7 +211,7 @@ def test_mismatched_pair(cli):
 
 
 def test_every_rule_has_a_case():
-    modules = (files, spelling, combinations, fit, cpu, launch)
+    modules = (files, spelling, combinations, fit, cpu, command)
     codes = {rule.code for module in modules for rule in module.RULES.rules}
     assert codes == {case[0] for case in CASES} | {"mismatched-pair"}
 

@@ -12,8 +12,8 @@ import pytest
 import requests
 from support import GIB, ROOT, read_config, write
 
-from vllm_tune.sweep.process import guarded
-from vllm_tune.sweep.server import Server, free_port
+from vllm_tune.measure.sweep.process import guarded
+from vllm_tune.measure.sweep.server import Server, free_port
 
 pytestmark = pytest.mark.vllm
 START = ". ./env.sh && exec vllm serve --config config.yml"

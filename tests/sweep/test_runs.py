@@ -63,7 +63,7 @@ def test_a_proven_gain_is_written_beside_the_input(cli):
 def test_a_faulty_candidate_never_wins(cli, monkeypatch, fault, cause):
     monkeypatch.setenv("FAULT", fault)
     if fault == "hung load":
-        monkeypatch.setattr("vllm_tune.sweep.search.GIVE_UP_SLACK_S", 1)
+        monkeypatch.setattr("vllm_tune.measure.sweep.search.GIVE_UP_SLACK_S", 1)
     result = cli(f"{SWEEP} --timeout {5 if fault == 'hang' else 60}")
     assert (result.status, cause in result.err, "already as good" in result.out) == (0, True, True)
     assert not Path("config.tuned.yml").exists()

@@ -2,10 +2,10 @@ import random
 
 import pytest
 
-from vllm_tune.sweep.load import Measurement
-from vllm_tune.sweep.report import conclusions
-from vllm_tune.sweep.search import Knob, Search, Space
-from vllm_tune.sweep.trial import Trial
+from vllm_tune.measure.sweep.load import Measurement
+from vllm_tune.measure.sweep.report import conclusions
+from vllm_tune.measure.sweep.search import Knob, Search, Space
+from vllm_tune.measure.sweep.trial import Trial
 from vllm_tune.workload import Workload
 
 KNOBS = [Knob(name, [{name: 1}, {name: 2}], lifts=name) for name in "abcd"]

@@ -12,12 +12,12 @@ from pathlib import Path
 from vllm_tune.cli import console, options
 from vllm_tune.cli.findings import print_findings
 from vllm_tune.cli.inputs import Inputs
+from vllm_tune.commands.lint.check import check_config, check_launcher, reporting_errors
+from vllm_tune.commands.lint.discover import Found, discover
+from vllm_tune.commands.lint.fix import fixed_files
+from vllm_tune.deploy.request import Target
 from vllm_tune.errors import TuneError
-from vllm_tune.lint.check import check_config, check_launcher, reporting_errors
-from vllm_tune.lint.discover import Found, discover
-from vllm_tune.lint.fix import fixed_files
-from vllm_tune.output.writer import locked, write_all
-from vllm_tune.plan.request import Target
+from vllm_tune.formats.writer import locked, write_all
 from vllm_tune.rules.finding import Finding
 
 USAGE = "%(prog)s PATH... [options]"

@@ -16,7 +16,7 @@ from vllm_tune.cli.deployments import Deployment, plan_deployment, render_deploy
 from vllm_tune.cli.inputs import Inputs
 from vllm_tune.cli.saving import pending_changes, save
 from vllm_tune.errors import CannotRunError, TuneError, UsageError
-from vllm_tune.output.writer import write_all
+from vllm_tune.formats.writer import write_all
 
 USAGE = "%(prog)s [SOURCE | --model ID | --manifest FILE] [options]"
 # The upstream converter writes sweep scripts from these; we run the sweep itself.

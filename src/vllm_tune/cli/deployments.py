@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from vllm_tune.catalogue.client import is_url
 from vllm_tune.cli.inputs import Inputs, changes
 from vllm_tune.cli.options import DEPLOYMENT, OUTPUT_FOLDER, Option
+from vllm_tune.deploy.files import CONFIG, ENV, header, render_files
+from vllm_tune.deploy.plan import Plan, build_plan
 from vllm_tune.errors import UsageError
-from vllm_tune.output.files import CONFIG, ENV, header, render_files
-from vllm_tune.output.seal import seal_all
-from vllm_tune.plan.build import Plan, build_plan
-from vllm_tune.recipes.catalogue import is_url
+from vllm_tune.formats.seal import seal_all
 from vllm_tune.settings.secrets import public_url, safe_assignment
 
 
@@ -32,7 +32,7 @@ class Deployment(NamedTuple):
 def plan_deployment(args: argparse.Namespace, inputs: Inputs) -> Plan:
     target = inputs.target(args)
     if target.host and args.emit:
-        from vllm_tune.output.deployment import host_for
+        from vllm_tune.deploy.deployment import host_for
 
         target = target._replace(host=host_for(args.emit, target.host))
     return build_plan(inputs.recipe(args, target), target, changes(args))
@@ -71,9 +71,9 @@ def render_deployment(plan: Plan, args: argparse.Namespace) -> Deployment:
 def _emitted(
     plan: Plan, args: argparse.Namespace, heading: str, files: dict[str, str]
 ) -> dict[str, str]:
-    from vllm_tune.output.deployment import deployment_name
-    from vllm_tune.output.kubernetes import render_kubernetes
-    from vllm_tune.output.single_host import render_compose, render_systemd
+    from vllm_tune.deploy.deployment import deployment_name
+    from vllm_tune.deploy.kubernetes import render_kubernetes
+    from vllm_tune.deploy.single_host import render_compose, render_systemd
 
     name, emitted = deployment_name(plan, args.name), {}
     if "kubernetes" in args.emit:

@@ -12,11 +12,11 @@ from pathlib import Path
 from vllm_tune.cli import console, options
 from vllm_tune.documents.text import read_json
 from vllm_tune.errors import TuneError
-from vllm_tune.host.accelerators import hardware_ids
-from vllm_tune.host.detect import detect_host
-from vllm_tune.host.facts import Host
-from vllm_tune.host.host_file import to_document
-from vllm_tune.output.writer import write_all
+from vllm_tune.formats.writer import write_all
+from vllm_tune.hardware.accelerators import hardware_ids
+from vllm_tune.hardware.detect import detect_host
+from vllm_tune.hardware.host import Host
+from vllm_tune.hardware.host_file import to_document
 from vllm_tune.units import format_ids, gib
 
 

@@ -10,21 +10,22 @@ import time
 from statistics import fmean
 from typing import Any
 
+from vllm_tune.catalogue.sources import read_source
 from vllm_tune.cli import console, options
 from vllm_tune.cli.findings import print_findings
 from vllm_tune.cli.inputs import Inputs
-from vllm_tune.doctor.advice import advise
-from vllm_tune.doctor.limits import Settings, binding_limit
-from vllm_tune.doctor.log import Start, read_log
-from vllm_tune.doctor.metrics import Observation, Scrape, observe, parse_scrape
-from vllm_tune.doctor.start_up import capacity, start_findings
+from vllm_tune.deploy.inspect import inspect
+from vllm_tune.deploy.request import Changes, Target
 from vllm_tune.documents.text import read_text
 from vllm_tune.engine.defaults import SEQS, TOKENS, resolve
 from vllm_tune.errors import TuneError, UnreachableError, UsageError
-from vllm_tune.plan.inspect import inspect
-from vllm_tune.plan.request import Changes, Target
-from vllm_tune.recipes.sources import read_source
-from vllm_tune.rules.finding import Finding, Subject, errors
+from vllm_tune.measure.doctor.advice import advise
+from vllm_tune.measure.doctor.limits import Settings, binding_limit
+from vllm_tune.measure.doctor.log import Start, read_log
+from vllm_tune.measure.doctor.metrics import Observation, Scrape, observe, parse_scrape
+from vllm_tune.measure.doctor.start_up import capacity, start_findings
+from vllm_tune.rules.evaluation import Evaluation
+from vllm_tune.rules.finding import Finding, errors
 from vllm_tune.settings.secrets import public_url
 
 USAGE = "%(prog)s [--log FILE] [--url URL | --metrics FILE...] [options]"
@@ -57,17 +58,17 @@ def run(args: argparse.Namespace) -> int:
     logged = capacity(start)
     args.vllm_version = args.vllm_version or logged["vllm_version"]
     target = Inputs().target(args)
-    subject = _subject(args.config, target) if args.config else None
+    evaluation = _subject(args.config, target) if args.config else None
     report: dict[str, Any] = {"log": logged} if args.log else {}
-    if found := subject and subject.estimate:
+    if found := evaluation and evaluation.estimate:
         report["predicted"] = {
             "kv_cache_tokens": found.kv_cache_tokens,
             "max_concurrency": round(found.max_concurrency, 2),
         }
     if seen := _observation(args, start):
-        settings = _settings(subject, start, logged)
+        settings = _settings(evaluation, start, logged)
         limit = binding_limit(seen, settings, target.workload)
-        findings += advise(limit, seen, settings, subject)
+        findings += advise(limit, seen, settings, evaluation)
         report |= {"limit": limit.value, "observed": dataclasses.asdict(seen)}
         report["workload"] = " ".join(seen.workload.options())
     if args.format == "json":
@@ -96,22 +97,20 @@ def _examine_log(path: str) -> tuple[Start, list[Finding]]:
     return start, findings
 
 
-def _subject(path: str, target: Target) -> Subject:
+def _subject(path: str, target: Target) -> Evaluation:
     recipe = read_source(path, (), console.note)
-    return inspect(
-        recipe, target, Changes(), lambda error: console.note(f"No prediction. {error.cause}.")
-    )
+    return inspect(recipe, target, Changes())
 
 
-def _settings(subject: Subject | None, start: Start, logged: dict[str, Any]) -> Settings:
+def _settings(evaluation: Evaluation | None, start: Start, logged: dict[str, Any]) -> Settings:
     seqs, tokens = start.argument("max_num_seqs"), logged["max_num_batched_tokens"]
     tokens = tokens or start.argument("max_num_batched_tokens")
-    if subject and subject.facts and subject.facts.platform:
-        effective = resolve(subject.config, subject.facts)
+    if evaluation and evaluation.scenario and evaluation.scenario.platform:
+        effective = resolve(evaluation.launch, evaluation.scenario)
         return Settings(seqs or effective.max_num_seqs, tokens or effective.max_num_batched_tokens)
-    if subject:
+    if evaluation:
         return Settings(
-            seqs or subject.config.number(SEQS), tokens or subject.config.number(TOKENS)
+            seqs or evaluation.launch.number(SEQS), tokens or evaluation.launch.number(TOKENS)
         )
     return Settings(seqs, tokens)
 
@@ -133,7 +132,7 @@ def _observation(args: argparse.Namespace, start: Start) -> Observation | None:
 
 
 def _sample(address: str, window_s: float) -> list[Scrape]:
-    from vllm_tune.recipes.http import get
+    from vllm_tune.catalogue.http import get
 
     base = (address if "://" in address else f"http://{address}").rstrip("/").removesuffix("/v1")
     url = base if base.endswith("/metrics") else f"{base}/metrics"

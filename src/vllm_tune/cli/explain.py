@@ -9,15 +9,12 @@ import argparse
 from vllm_tune.cli import console, options
 from vllm_tune.cli.explanation import full_report, known_facts, print_report
 from vllm_tune.cli.inputs import Inputs, changes
+from vllm_tune.deploy.inspect import inspect
 from vllm_tune.engine.defaults import SEQS, TOKENS
-from vllm_tune.engine.estimate import estimate
 from vllm_tune.engine.remedies import remedies
 from vllm_tune.errors import CannotEstimateError, UsageError
-from vllm_tune.host.accelerators import accelerator_of, platform_of
-from vllm_tune.plan.gather import OnUnknown
-from vllm_tune.plan.inspect import inspect
-from vllm_tune.rules.finding import Subject
-from vllm_tune.rules.run import check_settings
+from vllm_tune.hardware.accelerators import accelerator_of, platform_of
+from vllm_tune.rules.evaluation import Evaluation
 from vllm_tune.settings.ranks import local_ranks
 
 USAGE = "%(prog)s [SOURCE | --model ID] [options]"
@@ -33,28 +30,27 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    unknown: list[CannotEstimateError] = []
-    subject = _subject(args, unknown.append)
-    assert subject.facts
-    try:
-        found = estimate(subject.config, subject.facts)
-    except CannotEstimateError as error:
-        raise _refusal(unknown[0] if unknown else error, subject) from None
-    findings = check_settings(subject)
+    evaluation = _subject(args)
+    if not (found := evaluation.estimate):
+        assert evaluation.gap
+        raise _refusal(evaluation.gap, evaluation)
+    findings = list(evaluation.findings)
     fixes = (
-        remedies(subject.config, subject.facts, found, subject.variants) if found.failure else []
+        remedies(evaluation.launch, evaluation.scenario, found, evaluation.scenario.variants)
+        if found.failure
+        else []
     )
-    report = full_report(subject, found, findings, fixes)
+    report = full_report(evaluation, found, findings, fixes)
     if args.format == "json":
         console.print_json(report)
     else:
-        print_report(report, subject, found, findings, fixes)
+        print_report(report, evaluation, found, findings, fixes)
     return 0 if report["fits"] else 3
 
 
-def _refusal(error: CannotEstimateError, subject: Subject) -> CannotEstimateError:
+def _refusal(error: CannotEstimateError, evaluation: Evaluation) -> CannotEstimateError:
     """The defaults do not depend on the memory model, so they are still worth telling."""
-    known = known_facts(subject)
+    known = known_facts(evaluation)
     defaults = (
         f"It would run with {SEQS} {known['max_num_seqs']} and {TOKENS} "
         f"{known['max_num_batched_tokens']}."
@@ -68,7 +64,7 @@ def _refusal(error: CannotEstimateError, subject: Subject) -> CannotEstimateErro
     return refusal
 
 
-def _subject(args: argparse.Namespace, on_unknown: OnUnknown) -> Subject:
+def _subject(args: argparse.Namespace) -> Evaluation:
     inputs = Inputs()
     target = inputs.target(args)
     recipe = inputs.recipe(args, target)
@@ -78,14 +74,12 @@ def _subject(args: argparse.Namespace, on_unknown: OnUnknown) -> Subject:
     server = servers.get(args.process)
     if not target.has_hardware:
         if gpu := accelerator_of(recipe.hardware):
-            blind = inspect(
-                recipe, target._replace(model_config=None), changes(args), on_unknown, server
-            )
-            target = target._replace(gpus=(gpu,) * local_ranks(blind.config))
+            blind = inspect(recipe, target._replace(model_config=None), changes(args), server)
+            target = target._replace(gpus=(gpu,) * local_ranks(blind.launch))
         elif platform_of(recipe.hardware) == "cpu":
             target = inputs.target(argparse.Namespace(**{**vars(args), "detect_hardware": True}))
         else:
             raise UsageError(
                 "explain needs a target", "Add --gpu NAME, --detect-hardware or --host-file."
             )
-    return inspect(recipe, target, changes(args), on_unknown, server)
+    return inspect(recipe, target, changes(args), server)

@@ -7,8 +7,9 @@ from vllm_tune.engine.defaults import FRACTION, LENGTH, SEQS, TOKENS, prefill_st
 from vllm_tune.engine.estimate import Estimate
 from vllm_tune.engine.gpu_memory import is_measured
 from vllm_tune.engine.remedies import Remedy
-from vllm_tune.rules.finding import Finding, Subject, errors
-from vllm_tune.settings.config import Origin, show
+from vllm_tune.rules.evaluation import Evaluation
+from vllm_tune.rules.finding import Finding, errors
+from vllm_tune.settings.launch import Origin, show
 from vllm_tune.units import gib
 
 BAR_WIDTH = 60
@@ -16,8 +17,8 @@ GPU_BASIS = "Overheads were measured on one H100 with vLLM 0.26.0"
 CPU_BASIS = "Overheads were measured on an AVX2 CPU with vLLM 0.32.0"
 
 
-def _settings(subject: Subject, found: Estimate) -> dict[str, Any]:
-    config, effective = subject.config, found.effective
+def _settings(evaluation: Evaluation, found: Estimate) -> dict[str, Any]:
+    launch, effective = evaluation.launch, found.effective
     blocks = [group.block_size for group in found.cache.groups if group.block_size]
     return {
         LENGTH: effective.max_model_len,
@@ -33,24 +34,25 @@ def _settings(subject: Subject, found: Estimate) -> dict[str, Any]:
         "optimization-level": effective.optimization_level,
         "max-cudagraph-capture-size": max(effective.capture_sizes, default=0),
         "api-server-count": effective.api_servers,
-        "renderer-num-workers": config.number("renderer-num-workers", 1),
-        "stream-interval": config.number("stream-interval", 1),
-        "scheduling-policy": config.text("scheduling-policy", "fcfs"),
+        "renderer-num-workers": launch.number("renderer-num-workers", 1),
+        "stream-interval": launch.number("stream-interval", 1),
+        "scheduling-policy": launch.text("scheduling-policy", "fcfs"),
     }
 
 
-def _origin(subject: Subject, key: str) -> str:
-    if key not in subject.config.flags:
+def _origin(evaluation: Evaluation, key: str) -> str:
+    if key not in evaluation.launch.flags:
         return "default"
-    return "--set" if subject.config.origin(key) is Origin.USER else "config"
+    return "--set" if evaluation.launch.origin(key) is Origin.USER else "config"
 
 
-def known_facts(subject: Subject) -> dict[str, Any]:
+def known_facts(evaluation: Evaluation) -> dict[str, Any]:
     """What needs no memory estimate."""
-    assert subject.facts
-    model = subject.facts.model
+    model = evaluation.scenario.model
     effective = (
-        subject.estimate.effective if subject.estimate else resolve(subject.config, subject.facts)
+        evaluation.estimate.effective
+        if evaluation.estimate
+        else resolve(evaluation.launch, evaluation.scenario)
     )
     return {
         "max_model_len": effective.max_model_len,
@@ -70,37 +72,36 @@ def known_facts(subject: Subject) -> dict[str, Any]:
 
 
 def full_report(
-    subject: Subject, found: Estimate, findings: list[Finding], fixes: list[Remedy]
+    evaluation: Evaluation, found: Estimate, findings: list[Finding], fixes: list[Remedy]
 ) -> dict[str, Any]:
-    facts, effective, budget = subject.facts, found.effective, found.budget
-    assert facts
-    workload = facts.workload
+    scenario, effective, budget = evaluation.scenario, found.effective, found.budget
+    workload = scenario.workload
     fits = not errors(findings)
     held = found.requests_held(workload.request_tokens) if workload.request_tokens else None
-    steps = prefill_steps(subject.config, effective, workload.input_tokens or 0)
-    is_calibrated = facts.on_gpus and is_measured(facts, effective)
+    steps = prefill_steps(evaluation.launch, effective, workload.input_tokens or 0)
+    is_calibrated = scenario.on_gpus and is_measured(scenario, effective)
     basis = GPU_BASIS + ("" if is_calibrated else "; the margin is wider here")
     return {
         "fits": fits,
         "verdict": found.verdict if fits else "does not fit",
         "predicted": True,
-        "basis": basis if facts.on_gpus else CPU_BASIS,
-        "vllm_version": subject.table.label,
+        "basis": basis if scenario.on_gpus else CPU_BASIS,
+        "vllm_version": evaluation.scenario.release.label,
         "kv_cache_tokens": found.kv_cache_tokens,
         "max_concurrency": found.max_concurrency,
         "kv_cache_blocks": found.blocks,
         "longest_context": found.longest_context,
         "spare_bytes": found.spare_bytes,
         **{name: size for name, size in budget._asdict().items() if name.endswith("_bytes")},
-        **known_facts(subject),
+        **known_facts(evaluation),
         "workload": {
             "requests_at_once": held and held * effective.layout.dp,
             "prefill_steps": steps[0],
             "prefill_steps_under_load": steps[1],
         },
         "settings": {
-            key: {"value": value, "origin": _origin(subject, key)}
-            for key, value in _settings(subject, found).items()
+            key: {"value": value, "origin": _origin(evaluation, key)}
+            for key, value in _settings(evaluation, found).items()
         },
         "fixes": [fix._asdict() for fix in fixes],
         "findings": [finding._asdict() for finding in findings],
@@ -132,17 +133,16 @@ def _print_memory(found: Estimate) -> None:
 
 def print_report(
     report: dict[str, Any],
-    subject: Subject,
+    evaluation: Evaluation,
     found: Estimate,
     findings: list[Finding],
     fixes: list[Remedy],
 ) -> None:
-    facts, effective = subject.facts, found.effective
-    assert facts
-    device = facts.gpus[0].name if facts.gpus else "CPU"
+    scenario, effective = evaluation.scenario, found.effective
+    device = scenario.gpus[0].name if scenario.gpus else "CPU"
     console.say(
-        f"{subject.config.text('model')} on {device}, {effective.layout}, vLLM "
-        f"{subject.table.label}"
+        f"{evaluation.launch.text('model')} on {device}, {effective.layout}, vLLM "
+        f"{evaluation.scenario.release.label}"
     )
     console.say(f"\nMemory of each rank, predicted, of {gib(found.budget.total_bytes)}:")
     _print_memory(found)
@@ -157,7 +157,7 @@ def print_report(
         )
     if (load := report["workload"])["requests_at_once"] is not None:
         console.say(
-            f"  {load['requests_at_once']:,} requests of {facts.workload.request_tokens:,} "
+            f"  {load['requests_at_once']:,} requests of {scenario.workload.request_tokens:,} "
             "tokens fit "
             f"at once; a prompt takes {load['prefill_steps_under_load']} step(s)."
         )

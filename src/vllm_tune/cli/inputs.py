@@ -4,13 +4,13 @@ import argparse
 import functools
 from typing import Any
 
+from vllm_tune.catalogue.client import Catalogue
+from vllm_tune.catalogue.recipe import Recipe
+from vllm_tune.catalogue.sources import Selection, resolve
 from vllm_tune.cli import console
 from vllm_tune.cli.options import WORKLOAD
+from vllm_tune.deploy.request import Changes, Target
 from vllm_tune.errors import UsageError
-from vllm_tune.plan.request import Changes, Target
-from vllm_tune.recipes.catalogue import Catalogue
-from vllm_tune.recipes.recipe import Recipe
-from vllm_tune.recipes.sources import Selection, resolve
 from vllm_tune.settings.flags import load_table
 from vllm_tune.workload import Workload
 
@@ -38,7 +38,7 @@ class Inputs:
     def recipe(self, args: argparse.Namespace, target: Target) -> Recipe:
         hardware: tuple[str, ...] = (args.hardware,) if args.hardware else ()
         if not hardware and target.has_hardware:
-            from vllm_tune.host.accelerators import hardware_ids
+            from vllm_tune.hardware.accelerators import hardware_ids
 
             gpus = target.gpus or (target.host.accelerators if target.host else ())
             hardware = tuple(hardware_ids(target.host, gpus))
@@ -54,9 +54,9 @@ class Inputs:
 
 
 def _hardware(detect: bool, host_file: str | None, gpu: str | None) -> dict[str, Any]:
-    from vllm_tune.host.accelerators import parse_gpu_option
-    from vllm_tune.host.detect import detect_host
-    from vllm_tune.host.host_file import read_host_file
+    from vllm_tune.hardware.accelerators import parse_gpu_option
+    from vllm_tune.hardware.detect import detect_host
+    from vllm_tune.hardware.host_file import read_host_file
 
     host = read_host_file(host_file) if host_file else detect_host() if detect else None
     return {"host": host, "gpus": parse_gpu_option(gpu) if gpu else ()}

@@ -5,13 +5,12 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
+from vllm_tune.catalogue.client import is_url
 from vllm_tune.cli.options import DEPLOYMENT, Option, add_options
 from vllm_tune.documents import yaml_text
 from vllm_tune.documents.text import as_mapping, beside, check_format_version, read_text
 from vllm_tune.errors import TuneError
-from vllm_tune.recipes.catalogue import is_url
-from vllm_tune.settings.config import show
-from vllm_tune.settings.values import TRUTH
+from vllm_tune.settings.launch import TRUTH, show
 
 FORMAT_VERSION = 1
 OPTIONS = {option.name: option for group in DEPLOYMENT.values() for option in group}

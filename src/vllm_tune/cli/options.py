@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from vllm_tune.recipes.catalogue import PUBLIC_CATALOGUE
+from vllm_tune.catalogue.client import PUBLIC_CATALOGUE
 
 
 class Option(NamedTuple):

@@ -9,13 +9,13 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from vllm_tune.catalogue import bundled
+from vllm_tune.catalogue.client import Catalogue
+from vllm_tune.catalogue.features import feature_names
+from vllm_tune.catalogue.recipe import Document
 from vllm_tune.cli import console, options
 from vllm_tune.errors import TuneError, UnreachableError
-from vllm_tune.output.writer import locked, write_all
-from vllm_tune.recipes import bundled
-from vllm_tune.recipes.catalogue import Catalogue
-from vllm_tune.recipes.features import feature_names
-from vllm_tune.recipes.recipe import Document
+from vllm_tune.formats.writer import locked, write_all
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -127,7 +127,7 @@ def _describe(page: Document, rendering: Document, hardware: list[str]) -> dict[
 
 
 def _mirror(args: argparse.Namespace, catalogue: Catalogue) -> None:
-    from vllm_tune.recipes.mirror import mirror_files
+    from vllm_tune.catalogue.mirror import mirror_files
 
     folder = Path(args.output)
     models = list(

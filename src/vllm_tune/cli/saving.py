@@ -6,8 +6,8 @@ from pathlib import Path
 
 from vllm_tune.cli.deployments import Deployment
 from vllm_tune.errors import TuneError
-from vllm_tune.output.compare import Change, compare, options_to_keep
-from vllm_tune.output.writer import locked, write_all
+from vllm_tune.formats.compare import Change, compare, options_to_keep
+from vllm_tune.formats.writer import locked, write_all
 
 LONGEST_DIFF_LINES = 60
 

@@ -13,10 +13,10 @@ from vllm_tune.cli import console, options, summary
 from vllm_tune.cli.deployments import plan_deployment, render_deployment
 from vllm_tune.cli.inputs import Inputs
 from vllm_tune.cli.saving import save
+from vllm_tune.deploy.files import CONFIG, ENV, SERVE
+from vllm_tune.deploy.notices import locate_files
+from vllm_tune.deploy.plan import Plan
 from vllm_tune.errors import TuneError, UsageError
-from vllm_tune.output.files import CONFIG, ENV, SERVE
-from vllm_tune.plan.build import Plan
-from vllm_tune.plan.notices import locate_files
 
 USAGE = "%(prog)s [SOURCE | --model ID] [options]"
 LAUNCH = '. "$1" && exec vllm serve --config "$2"'
@@ -54,7 +54,9 @@ def run(args: argparse.Namespace) -> int:
 
 def _with_files_located(plan: Plan, folders: list[str]) -> Plan:
     processes = (
-        process._replace(subject=process.subject.changed(locate_files(process.config, folders)))
+        process._replace(
+            evaluation=process.evaluation.changed(locate_files(process.launch, folders))
+        )
         for process in plan.processes
     )
     return plan._replace(processes=tuple(processes))

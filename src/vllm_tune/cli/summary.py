@@ -5,8 +5,8 @@ from typing import Any
 
 from vllm_tune.cli import console
 from vllm_tune.cli.deployments import Deployment
-from vllm_tune.plan.build import Plan, Process
-from vllm_tune.settings.config import Origin, show
+from vllm_tune.deploy.plan import Plan, Process
+from vllm_tune.settings.launch import Origin, show
 
 
 def as_json(deployment: Deployment) -> dict[str, Any]:
@@ -22,14 +22,14 @@ def as_json(deployment: Deployment) -> dict[str, Any]:
 
 
 def _process_json(process: Process) -> dict[str, Any]:
-    found = process.subject.estimate
+    found = process.evaluation.estimate
     return {
         "name": process.server.name,
-        "config": process.config.flags,
-        "env": process.config.env,
+        "config": process.launch.flags,
+        "env": process.launch.env,
         "changes": [
             {"key": d.key, "value": d.value, "origin": d.origin.label, "reason": d.reason}
-            for d in process.config.decisions.values()
+            for d in process.launch.decisions.values()
         ],
         "predicted": found
         and {"kv_cache_tokens": found.kv_cache_tokens, "max_concurrency": found.max_concurrency},
@@ -42,7 +42,7 @@ def print_notes(plan: Plan, prefix: str = "") -> None:
     for finding in plan.findings:
         text = f"{prefix}{finding.message}. {finding.fix} [{finding.code}]"
         console.labelled(finding.severity, "yellow", text)
-    length = plan.processes[0].config.decisions.get("max-model-len")
+    length = plan.processes[0].launch.decisions.get("max-model-len")
     if length and length.origin is Origin.POLICY:
         text = f"max-model-len is {length.value:,}, {length.reason}. vLLM refuses longer requests."
         console.labelled("warning", "yellow", prefix + text)
@@ -54,11 +54,11 @@ def print_summary(deployment: Deployment, was_written: bool) -> None:
     rows = {
         (d.key, "removed" if d.value is None else _short(show(d.value)), d.reason): None
         for process in plan.processes
-        for d in process.config.decisions.values()
+        for d in process.launch.decisions.values()
     }
     if rows:
         console.table(list(rows))
-    if found := plan.processes[0].subject.estimate:
+    if found := plan.processes[0].evaluation.estimate:
         each = " a replica" if found.effective.layout.dp > 1 else ""
         if found.cache.groups:
             console.say(

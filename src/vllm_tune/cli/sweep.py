@@ -15,26 +15,26 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from vllm_tune.catalogue.sources import read_source
 from vllm_tune.cli import console, options
 from vllm_tune.cli.inputs import Inputs
+from vllm_tune.deploy.inspect import inspect
+from vllm_tune.deploy.request import Changes
 from vllm_tune.documents.text import read_text
 from vllm_tune.errors import TuneError, UsageError
-from vllm_tune.output.config_yml import launch_flags
-from vllm_tune.output.seal import checksum
-from vllm_tune.output.writer import write_all
-from vllm_tune.plan.inspect import inspect
-from vllm_tune.plan.request import Changes
-from vllm_tune.recipes.sources import read_source
-from vllm_tune.rules.finding import Subject
+from vllm_tune.formats.config_yml import launch_flags
+from vllm_tune.formats.seal import checksum
+from vllm_tune.formats.writer import write_all
+from vllm_tune.measure.sweep import report
+from vllm_tune.measure.sweep.journal import Journal
+from vllm_tune.measure.sweep.runner import Runner
+from vllm_tune.measure.sweep.search import Search, Space
+from vllm_tune.measure.sweep.space import STAGES, build_space
+from vllm_tune.measure.sweep.tuned_files import tuned_files
+from vllm_tune.rules.evaluation import Evaluation
 from vllm_tune.settings.placeholders import names_in
 from vllm_tune.settings.ranks import spans_machines
 from vllm_tune.settings.release import metadata_beside, version_of
-from vllm_tune.sweep import report
-from vllm_tune.sweep.journal import Journal
-from vllm_tune.sweep.runner import Runner
-from vllm_tune.sweep.search import Search, Space
-from vllm_tune.sweep.space import STAGES, build_space
-from vllm_tune.sweep.tuned_files import tuned_files
 
 USAGE = "%(prog)s CONFIG --concurrency N [options]"
 # A cold start with compilation, and one load. Only --dry-run needs the guess.
@@ -75,9 +75,9 @@ def run(args: argparse.Namespace) -> int:
         raise TuneError(
             f"cannot find the executable {args.vllm}", "Install vLLM, or name it with --vllm PATH."
         )
-    subject = _subject(args, vllm)
+    evaluation = _subject(args, vllm)
     stages = STAGES if "all" in (args.stage or ()) else args.stage or STAGES[:-1]
-    space = build_space(subject, stages, args.allow_lossy)
+    space = build_space(evaluation, stages, args.allow_lossy)
     if args.stage == ["concurrency"] and not space.finds_concurrency:
         raise UsageError("this stage needs an objective", "Add --ttft-sla-ms or --tpot-sla-ms.")
     prompts = read_text(args.dataset) if args.dataset else ""
@@ -87,13 +87,15 @@ def run(args: argparse.Namespace) -> int:
         return _dry_run(space, args)
     folder = Path(args.output or Path(args.config).with_name("sweep"))
     tuned_files(
-        Path(args.config), subject, {}, "", args.force
+        Path(args.config), evaluation, {}, "", args.force
     )  # refuse now, not after half an hour
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with Journal(folder / "journal.jsonl", _inputs(subject, stages, args, prompts)) as journal:
+        with Journal(
+            folder / "journal.jsonl", _inputs(evaluation, stages, args, prompts)
+        ) as journal:
             dataset = Path(args.dataset).absolute() if args.dataset else None
-            runner = Runner(subject, os.path.abspath(vllm), folder, dataset, args.timeout)
+            runner = Runner(evaluation, os.path.abspath(vllm), folder, dataset, args.timeout)
             with contextlib.closing(runner):
                 search = _search(space, journal, runner, args.budget)
     except OSError as error:
@@ -104,11 +106,11 @@ def run(args: argparse.Namespace) -> int:
     except KeyboardInterrupt:
         console.note("Stopped. Run the same command again to resume.")
         raise
-    _finish(search, subject, folder, args)
+    _finish(search, evaluation, folder, args)
     return 0
 
 
-def _subject(args: argparse.Namespace, vllm: str | None) -> Subject:
+def _subject(args: argparse.Namespace, vllm: str | None) -> Evaluation:
     if not os.path.isfile(args.config):
         raise TuneError(f"{args.config} is not a file", "Make one with `vllm-tune convert`.")
     metadata = metadata_beside(vllm) if vllm else None
@@ -120,38 +122,39 @@ def _subject(args: argparse.Namespace, vllm: str | None) -> Subject:
     recipe = read_source(args.config, (), console.note)
     for text in recipe.notes:
         console.note(text)
-    subject = inspect(
-        recipe, target, Changes(), lambda e: console.note(f"Nothing is pruned by size. {e.cause}.")
-    )
-    config = subject.config
+    evaluation = inspect(recipe, target, Changes())
+    launch = evaluation.launch
     if (
         len(recipe.servers) > 1
-        or spans_machines(config)
-        or launch_flags(config)
-        or not config.text("model")
+        or spans_machines(launch)
+        or launch_flags(launch)
+        or not launch.text("model")
     ):
         raise TuneError(
             "a sweep needs one whole server on this machine",
             "Give a config with a model and no $NAME.",
         )
-    if unset := sorted(set(names_in(dict(config.env))) - os.environ.keys()):
+    if unset := sorted(set(names_in(dict(launch.env))) - os.environ.keys()):
         raise TuneError(f"the config needs ${unset[0]}, which is not set", "Export it first.")
-    return subject
+    return evaluation
 
 
 def _inputs(
-    subject: Subject, stages: Sequence[str], args: argparse.Namespace, prompts: str
+    evaluation: Evaluation, stages: Sequence[str], args: argparse.Namespace, prompts: str
 ) -> dict[str, Any]:
     """What a journal's results hold for. The budget is left out, so that it can be extended."""
-    facts, config = subject.facts, subject.config
-    assert facts
-    host = facts.host and (facts.host.cpu_model, len(facts.host.allowed_cpus), facts.host.cpu_quota)
+    scenario, launch = evaluation.scenario, evaluation.launch
+    host = scenario.host and (
+        scenario.host.cpu_model,
+        len(scenario.host.allowed_cpus),
+        scenario.host.cpu_quota,
+    )
     return {
-        "config": [config.flags, config.env, config.preloads],
-        "workload": [facts.workload._asdict(), checksum(prompts)],
+        "config": [launch.flags, launch.env, launch.preloads],
+        "workload": [scenario.workload._asdict(), checksum(prompts)],
         "stages": [sorted(stages), args.allow_lossy],
-        "hardware": [host, [gpu.name for gpu in facts.gpus]],
-        "vLLM version": subject.table.label,
+        "hardware": [host, [gpu.name for gpu in scenario.gpus]],
+        "vLLM version": evaluation.scenario.release.label,
     }
 
 
@@ -202,16 +205,16 @@ def _search(space: Space, journal: Journal, runner: Runner, budget_s: float) -> 
     return search
 
 
-def _finish(search: Search, subject: Subject, folder: Path, args: argparse.Namespace) -> None:
+def _finish(search: Search, evaluation: Evaluation, folder: Path, args: argparse.Namespace) -> None:
     reason = f"with the other measured values, {report.speedup(search):.2f}x the input's tokens/s"
     files = (
-        tuned_files(Path(args.config), subject, search.winner, reason, args.force)
+        tuned_files(Path(args.config), evaluation, search.winner, reason, args.force)
         if search.winner
         else {}
     )
     results = report.results(search)
     files[folder / "results.json"] = json.dumps(results, indent=2) + "\n"
-    files[folder / "report.html"] = report.render_html(search, subject.config.text("model"))
+    files[folder / "report.html"] = report.render_html(search, evaluation.launch.text("model"))
     write_all(files)
     if args.format == "json":
         console.print_json({**results, "files": list(files)})

@@ -6,13 +6,14 @@ from collections import Counter
 from vllm_tune.engine import behaviour
 from vllm_tune.engine.budget import Budget
 from vllm_tune.engine.defaults import Effective, resolve
-from vllm_tune.engine.facts import Facts
-from vllm_tune.host.facts import Host, NumaNode
+from vllm_tune.engine.scenario import Scenario
+from vllm_tune.hardware.host import Host, NumaNode
 from vllm_tune.models.shape import ModelShape
-from vllm_tune.settings.config import Config
+from vllm_tune.settings.launch import Launch
 from vllm_tune.settings.ranks import BIND, Layout, bound_cpus, local_ranks
 from vllm_tune.units import GIB, MIB
 
+SIMULATED_NODES = "VLLM_CPU_SIM_MULTI_NUMA"
 RESERVED_CORES = "VLLM_CPU_NUM_OF_RESERVED_CPU"
 # Resident sizes on vLLM 0.32.0: a worker without its weights, and what compiling adds.
 WORKER_BYTES = 620 * MIB
@@ -25,27 +26,27 @@ PACKS_16_BIT = {"avx512", "arm_bf16"}
 MMAP_BYTES, RETAINED_SHARE = 32 * MIB, 0.65
 
 
-def auto_nodes(config: Config, host: Host, facts: Facts) -> list[NumaNode]:
+def auto_nodes(launch: Launch, host: Host, scenario: Scenario) -> list[NumaNode]:
     """The node that automatic binding gives each rank; fewer when it runs out of nodes."""
-    nodes, ranks = list(host.memory_nodes), local_ranks(config)
-    if config.env.get("VLLM_CPU_SIM_MULTI_NUMA", "0") != "0":
+    nodes, ranks = list(host.memory_nodes), local_ranks(launch)
+    if launch.is_on(SIMULATED_NODES):
         return nodes[:1] * ranks
-    if visible := config.env.get("CPU_VISIBLE_MEMORY_NODES"):
+    if visible := launch.env.get("CPU_VISIBLE_MEMORY_NODES"):
         nodes = [
             node for id_ in visible.split(",") for node in nodes if str(node.id) == id_.strip()
         ]
-    if facts.version >= behaviour.AUTO_BINDING_SPREADS_REPLICAS:
+    if scenario.version >= behaviour.AUTO_BINDING_SPREADS_REPLICAS:
         return nodes[:ranks]
-    per_replica = min(Layout.of(config).replica_ranks, ranks)
+    per_replica = min(Layout.of(launch).replica_ranks, ranks)
     return nodes[:per_replica] * (ranks // per_replica)
 
 
-def rank_nodes(config: Config, host: Host, facts: Facts) -> list[NumaNode]:
+def rank_nodes(launch: Launch, host: Host, scenario: Scenario) -> list[NumaNode]:
     """The node that each rank allocates on: always that of its first CPU."""
-    if config.env.get(BIND, "auto") == "auto":
-        return auto_nodes(config, host, facts)
+    if launch.env.get(BIND, "auto") == "auto":
+        return auto_nodes(launch, host, scenario)
     try:
-        groups = bound_cpus(config) or [host.allowed_cpus] * local_ranks(config)
+        groups = bound_cpus(launch) or [host.allowed_cpus] * local_ranks(launch)
     except ValueError:
         return []
     return [
@@ -61,8 +62,8 @@ def visible_memory(node: NumaNode, host: Host) -> int:
     return min(node.memory_bytes, limit or node.memory_bytes)
 
 
-def front_end_bytes(config: Config, effective: Effective) -> int:
-    replicas = max(local_ranks(config) // effective.layout.replica_ranks, 1)
+def front_end_bytes(launch: Launch, effective: Effective) -> int:
+    replicas = max(local_ranks(launch) // effective.layout.replica_ranks, 1)
     coordinator = effective.layout.dp > 1
     return HELPER_PROCESS_BYTES * (effective.api_servers + replicas + coordinator)
 
@@ -107,11 +108,13 @@ def cpu_budget(
     return Budget(total, weights, 0, runtime, 0, cache, uncertainty)
 
 
-def reserved_by_node(config: Config, host: Host, facts: Facts, resident_bytes: int) -> Counter[int]:
+def reserved_by_node(
+    launch: Launch, host: Host, scenario: Scenario, resident_bytes: int
+) -> Counter[int]:
     """The memory that the ranks take from each node, by node id."""
-    effective = resolve(config, facts)
+    effective = resolve(launch, scenario)
     reserved: Counter[int] = Counter()
-    for node in rank_nodes(config, host, facts):
+    for node in rank_nodes(launch, host, scenario):
         share = math.ceil(visible_memory(node, host) * effective.fraction)
         reserved[node.id] += (
             resident_bytes + effective.cache_bytes if effective.cache_bytes else share

@@ -7,13 +7,13 @@ from vllm_tune.engine import behaviour, weights
 from vllm_tune.engine.budget import Budget, Failure
 from vllm_tune.engine.cpu_backend import cpu_budget, rank_nodes
 from vllm_tune.engine.defaults import LENGTH, Effective, resolve
-from vllm_tune.engine.facts import Facts
 from vllm_tune.engine.gpu_memory import FITTED, Overheads, gpu_budget
 from vllm_tune.engine.kv_cache import CacheLayout, lay_out
 from vllm_tune.engine.layout import stage_layers
+from vllm_tune.engine.scenario import Scenario
 from vllm_tune.errors import CannotEstimateError
 from vllm_tune.models.shape import Attention, Format, ModelShape, Quantization, Recurrent
-from vllm_tune.settings.config import Config
+from vllm_tune.settings.launch import Launch
 from vllm_tune.units import GIB, gib
 
 # `--quantization` methods that convert a 16-bit checkpoint as it loads.
@@ -116,35 +116,35 @@ class Estimate:
         return "fits" if self.holds_context and not self.budget.warm_up_is_tight else "tight"
 
 
-def estimate(config: Config, facts: Facts, terms: Overheads = FITTED) -> Estimate:
-    model = facts.model
+def estimate(launch: Launch, scenario: Scenario, terms: Overheads = FITTED) -> Estimate:
+    model = scenario.model
     if not model or model.unknown_layout:
         raise CannotEstimateError(
             (model and model.unknown_layout) or "the model's shape is unknown"
         )
-    effective = resolve(config, facts)
+    effective = resolve(launch, scenario)
     if effective.layout.pp > len(model.layers):
         raise CannotEstimateError("there are more pipeline stages than layers")
     stages = [
-        _stage(config, facts, model, effective, index, layers, terms)
-        for index, layers in enumerate(stage_layers(len(model.layers), config))
+        _stage(launch, scenario, model, effective, index, layers, terms)
+        for index, layers in enumerate(stage_layers(len(model.layers), launch))
     ]
     found = min(stages, key=lambda s: (not s.budget.failure, s.max_concurrency, s.spare_bytes))
-    if config.flags.get(LENGTH) == "auto" and found.cache.groups and found.longest_context:
+    if launch.flags.get(LENGTH) == "auto" and found.cache.groups and found.longest_context:
         effective = replace(effective, max_model_len=found.longest_context)
         return replace(found, effective=effective)
     return found
 
 
-def try_estimate(config: Config, facts: Facts) -> Estimate | None:
+def try_estimate(launch: Launch, scenario: Scenario) -> Estimate | None:
     with contextlib.suppress(CannotEstimateError):
-        return estimate(config, facts)
+        return estimate(launch, scenario)
     return None
 
 
 def _stage(
-    config: Config,
-    facts: Facts,
+    launch: Launch,
+    scenario: Scenario,
     model: ModelShape,
     effective: Effective,
     index: int,
@@ -155,31 +155,31 @@ def _stage(
     loading = weights.Loading(
         layout,
         effective.dtype_bytes,
-        model.quantization or ON_LOAD.get(config.text("quantization")),
-        config.switch("enable-expert-parallel"),
+        model.quantization or ON_LOAD.get(launch.text("quantization")),
+        launch.switch("enable-expert-parallel"),
         effective.loads_encoders,
-        facts.gpus[0].capability if facts.on_gpus else None,
+        scenario.gpus[0].capability if scenario.on_gpus else None,
     )
     weight_bytes = weights.rank_bytes(model, loading, layers)
     caches = [cache for layer in layers for cache in model.layers[layer].caches]
     if index == layout.pp - 1:
-        draft_bytes, draft_caches = _draft(config, facts, model, loading)
+        draft_bytes, draft_caches = _draft(launch, scenario, model, loading)
         weight_bytes, caches = weight_bytes + draft_bytes, caches + draft_caches
 
     def in_stage(rank: int) -> bool:
         return rank // layout.tp % layout.pp == index
 
-    if host := facts.cpu_host:
-        nodes = rank_nodes(config, host, facts) or host.memory_nodes[:1]
+    if host := scenario.cpu_host:
+        nodes = rank_nodes(launch, host, scenario) or host.memory_nodes[:1]
         own_nodes = {node for rank, node in enumerate(nodes) if in_stage(rank)} or nodes
         budgets = [cpu_budget(node, host, model, effective, weight_bytes) for node in own_nodes]
-    elif facts.on_gpus:
-        offloaded = config.flags.get("cpu-offload-gb")
+    elif scenario.on_gpus:
+        offloaded = launch.flags.get("cpu-offload-gb")
         weight_bytes -= min(int(offloaded * GIB), weight_bytes) if type(offloaded) is float else 0
-        gpus = facts.visible_gpus(config)[: layout.ranks] or facts.gpus
+        gpus = scenario.visible_gpus(launch)[: layout.ranks] or scenario.gpus
         own_gpus = {gpu for rank, gpu in enumerate(gpus) if in_stage(rank)} or set(gpus)
         budgets = [
-            gpu_budget(gpu, facts, model, effective, weight_bytes, len(layers), terms)
+            gpu_budget(gpu, scenario, model, effective, weight_bytes, len(layers), terms)
             for gpu in own_gpus
         ]
     else:
@@ -187,23 +187,23 @@ def _stage(
     if not budgets:
         raise CannotEstimateError("we have no memory model for this target")
     budget = min(budgets, key=lambda b: (not b.failure, b.kv_cache_bytes))
-    cache = lay_out(caches, config, effective)
-    if override := config.number("num-gpu-blocks-override"):
+    cache = lay_out(caches, launch, effective)
+    if override := launch.number("num-gpu-blocks-override"):
         budget = budget._replace(kv_cache_bytes=override * cache.block_bytes, uncertainty_bytes=0)
     blocks = max(budget.kv_cache_bytes, 0) // cache.block_bytes if cache.block_bytes else 0
-    null_blocks = blocks > 0 and facts.version >= behaviour.NULL_BLOCK_RESERVED
+    null_blocks = blocks > 0 and scenario.version >= behaviour.NULL_BLOCK_RESERVED
     return Estimate(effective, budget, cache, blocks, blocks - null_blocks)
 
 
 def _draft(
-    config: Config, facts: Facts, model: ModelShape, loading: weights.Loading
+    launch: Launch, scenario: Scenario, model: ModelShape, loading: weights.Loading
 ) -> tuple[int, list[Attention | Recurrent]]:
     """The weights and caches that speculative decoding adds."""
-    speculation = config.mapping("speculative-config")
-    method = str(speculation.get("method") or config.text("spec-method"))
+    speculation = launch.mapping("speculative-config")
+    method = str(speculation.get("method") or launch.text("spec-method"))
     if not (speculation or method) or method in DRAFTS_WITHOUT_WEIGHTS:
         return 0, []
-    if draft := facts.draft:
+    if draft := scenario.draft:
         own = loading._replace(quantization=draft.quantization)
         caches = [cache for layer in draft.layers for cache in layer.caches]
         return weights.rank_bytes(draft, own, range(len(draft.layers))), caches

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from vllm_tune.engine import behaviour
 from vllm_tune.engine.budget import Budget, Failure
 from vllm_tune.engine.defaults import Effective
-from vllm_tune.engine.facts import Facts
-from vllm_tune.host.facts import Accelerator
+from vllm_tune.engine.scenario import Scenario
+from vllm_tune.hardware.host import Accelerator
 from vllm_tune.models.shape import ModelShape
 from vllm_tune.units import GIB, MIB, gib
 
@@ -38,8 +38,8 @@ EXTENSIBLE_MARGIN_SHARE = 0.75
 UNCERTAINTY = {"measured": 0.008, "elsewhere": 0.03}
 
 
-def is_measured(facts: Facts, effective: Effective) -> bool:
-    return (facts.gpus[0].id, facts.version) == MEASURED_ON and effective.layout.ranks == 1
+def is_measured(scenario: Scenario, effective: Effective) -> bool:
+    return (scenario.gpus[0].id, scenario.version) == MEASURED_ON and effective.layout.ranks == 1
 
 
 def _logits(model: ModelShape, effective: Effective) -> int:
@@ -79,7 +79,7 @@ def activation_bytes(model: ModelShape, effective: Effective, terms: Overheads) 
 
 def gpu_budget(
     gpu: Accelerator,
-    facts: Facts,
+    scenario: Scenario,
     model: ModelShape,
     effective: Effective,
     weights: int,
@@ -95,7 +95,7 @@ def gpu_budget(
     )
     logits = _logits(model, effective)
     warm_up_peak = max(activation, round(terms.sampler_logit_bytes * logits))
-    share = UNCERTAINTY["measured" if is_measured(facts, effective) else "elsewhere"]
+    share = UNCERTAINTY["measured" if is_measured(scenario, effective) else "elsewhere"]
     uncertainty = 0 if effective.cache_bytes else round(share * total)
 
     if effective.extensible_cache:
@@ -104,7 +104,7 @@ def gpu_budget(
         cache = min(requested, free - margin) - weights - runtime - graphs - warm_up_peak
         return Budget(total, weights, warm_up_peak, runtime, graphs, cache, uncertainty)
 
-    is_budgeted = effective.model_runner == 1 or facts.version >= behaviour.RUNNER_V2_BY_DEFAULT
+    is_budgeted = effective.model_runner == 1 or scenario.version >= behaviour.RUNNER_V2_BY_DEFAULT
     cache = requested - weights - runtime - activation - (graphs if is_budgeted else 0)
     cache = effective.cache_bytes or cache
     left_for_warm_up = free - weights - runtime - cache - graphs

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from vllm_tune.engine.defaults import Effective
 from vllm_tune.errors import CannotEstimateError
 from vllm_tune.models.shape import Attention, Recurrent
-from vllm_tune.settings.config import Config
+from vllm_tune.settings.launch import Launch
 from vllm_tune.units import ceil_div, round_up
 
 ELEMENT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
@@ -72,30 +72,30 @@ def _token_bytes(cache: Attention, effective: Effective) -> int:
     return heads * cache.width * element + cache.index_bytes
 
 
-def _state_bytes(cache: Recurrent, config: Config, effective: Effective) -> int:
+def _state_bytes(cache: Recurrent, launch: Launch, effective: Effective) -> int:
     tp = effective.layout.tp
-    conv_element = ELEMENT_BYTES.get(config.text("mamba-cache-dtype"), effective.dtype_bytes)
+    conv_element = ELEMENT_BYTES.get(launch.text("mamba-cache-dtype"), effective.dtype_bytes)
     default = 4 if cache.state_is_float32 else conv_element
-    state_element = ELEMENT_BYTES.get(config.text("mamba-ssm-cache-dtype"), default)
+    state_element = ELEMENT_BYTES.get(launch.text("mamba-ssm-cache-dtype"), default)
     channels = cache.conv_channels + round_up(cache.groups, tp) * cache.group_channels
     history = cache.conv_kernel - 1 + effective.speculative_tokens
     return (channels * history * conv_element + cache.state_elements * state_element) // tp
 
 
 def lay_out(
-    caches: Iterable[Attention | Recurrent], config: Config, effective: Effective
+    caches: Iterable[Attention | Recurrent], launch: Launch, effective: Effective
 ) -> CacheLayout:
     counts = Counter(caches)
     token_bytes = {c: _token_bytes(c, effective) for c in counts if isinstance(c, Attention)}
-    states = [_state_bytes(c, config, effective) for c in counts if isinstance(c, Recurrent)]
+    states = [_state_bytes(c, launch, effective) for c in counts if isinstance(c, Recurrent)]
     block_size = effective.block_size
     if states and token_bytes:  # blocks grow until an attention page can hold a whole state
         is_latent = any(cache.is_latent for cache in token_bytes)
         alignment = max(block_size, MLA_BLOCK_ALIGNMENT * is_latent)
         block_size = round_up(ceil_div(max(states), max(token_bytes.values())), alignment)
-    context_ranks = config.number("decode-context-parallel-size", 1)
+    context_ranks = launch.number("decode-context-parallel-size", 1)
     # A KV connector turns the hybrid manager off unless the config says otherwise.
-    whole = config.switch("disable-hybrid-kv-cache-manager", "kv-transfer-config" in config.flags)
+    whole = launch.switch("disable-hybrid-kv-cache-manager", "kv-transfer-config" in launch.flags)
     if whole and any(cache.kind == "full" for cache in token_bytes):
         kinds = dict.fromkeys(token_bytes, ("full", 0))
     else:

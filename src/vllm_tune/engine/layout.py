@@ -4,7 +4,7 @@ import math
 
 from vllm_tune.engine import behaviour
 from vllm_tune.models.shape import ModelShape, Recurrent
-from vllm_tune.settings.config import Config
+from vllm_tune.settings.launch import Launch
 from vllm_tune.settings.ranks import Layout
 from vllm_tune.settings.release import Version
 from vllm_tune.units import round_up
@@ -13,10 +13,10 @@ VOCAB_PADDING = 64
 FINEST_BLOCK = 32
 
 
-def stage_layers(layers: int, config: Config) -> list[range]:
+def stage_layers(layers: int, launch: Launch) -> list[range]:
     """The layers of each pipeline stage. Spare ones go to the stages before the last."""
-    stages = Layout.of(config).pp
-    listed = config.env.get("VLLM_PP_LAYER_PARTITION", "").split(",")
+    stages = Layout.of(launch).pp
+    listed = launch.env.get("VLLM_PP_LAYER_PARTITION", "").split(",")
     sizes = [int(size) for size in listed if size.strip().isdecimal()]
     if len(sizes) != stages or sum(sizes) != layers:
         base, spare = divmod(layers, stages)
@@ -45,13 +45,13 @@ def head_problem(model: ModelShape, layout: Layout) -> str | None:
     return None
 
 
-def shard_problem(model: ModelShape, config: Config, version: Version) -> str | None:
+def shard_problem(model: ModelShape, launch: Launch, version: Version) -> str | None:
     """Whether experts and quantization blocks survive being cut into shards."""
-    layout = Layout.of(config)
+    layout = Layout.of(launch)
     # Without expert parallelism, vLLM cuts each expert across the DP ranks too.
     expert_ranks = layout.tp * layout.dp
     shards = {"mlp": (model.mlp_size, layout.tp)}
-    if not config.switch("enable-expert-parallel"):
+    if not launch.switch("enable-expert-parallel"):
         shards["experts"] = (model.expert_size, expert_ranks)
     elif 0 < model.experts < expert_ranks:
         return f"{model.experts} experts cannot fill {expert_ranks} ranks"

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
-from vllm_tune.rules.finding import Problem, RuleSet, Subject
+from vllm_tune.rules.evaluation import Evaluation
+from vllm_tune.rules.finding import Problem, RuleSet
 from vllm_tune.settings.placeholders import names_in
 from vllm_tune.settings.ranks import BIND, Layout, bound_cpus, local_ranks, uses_ray
 
-RULES: RuleSet[Subject] = RuleSet("Combinations")
+RULES: RuleSet[Evaluation] = RuleSet("Combinations")
 # The first setting may not exceed the second.
 CEILINGS = (
     ("max-num-seqs", "max-num-batched-tokens"),
@@ -17,25 +18,25 @@ CEILINGS = (
 
 
 @RULES.rule("error")
-def limit_exceeds_limit(subject: Subject) -> Iterator[Problem]:
+def limit_exceeds_limit(evaluation: Evaluation) -> Iterator[Problem]:
     """One limit is above another that must bound it, such as `max-num-seqs` above
     `max-num-batched-tokens`."""
-    config = subject.config
+    launch = evaluation.launch
     for key, ceiling in CEILINGS:
-        if config.number(key) > config.number(ceiling) > 0:
-            message = f"{key} ({config.number(key)}) exceeds {ceiling} ({config.number(ceiling)})"
+        if launch.number(key) > launch.number(ceiling) > 0:
+            message = f"{key} ({launch.number(key)}) exceeds {ceiling} ({launch.number(ceiling)})"
             yield Problem(key, message, f"Lower {key}, or raise {ceiling}.")
 
 
 @RULES.rule("error")
-def budget_below_context(subject: Subject) -> Iterator[Problem]:
+def budget_below_context(evaluation: Evaluation) -> Iterator[Problem]:
     """Without chunked prefill a whole prompt must fit in one step, so
     `max-num-batched-tokens` must reach `max-model-len`."""
-    config = subject.config
-    tokens, length = config.number("max-num-batched-tokens"), config.number("max-model-len")
-    is_chunked = config.switch("enable-chunked-prefill", True)
-    if subject.estimate:
-        effective = subject.estimate.effective
+    launch = evaluation.launch
+    tokens, length = launch.number("max-num-batched-tokens"), launch.number("max-model-len")
+    is_chunked = launch.switch("enable-chunked-prefill", True)
+    if evaluation.estimate:
+        effective = evaluation.estimate.effective
         tokens, length = effective.max_num_batched_tokens, effective.max_model_len
         is_chunked = effective.chunked_prefill
     if 0 < tokens < length and not is_chunked:
@@ -44,80 +45,80 @@ def budget_below_context(subject: Subject) -> Iterator[Problem]:
 
 
 @RULES.rule("error")
-def conflicting_flags(subject: Subject) -> Iterator[Problem]:
+def conflicting_flags(evaluation: Evaluation) -> Iterator[Problem]:
     """Two flags exclude each other: API servers on a headless node, two load-balancing
     modes, or an option given both alone and inside its JSON config."""
-    config = subject.config
-    if config.switch("headless") and config.number("api-server-count"):
+    launch = evaluation.launch
+    if launch.switch("headless") and launch.number("api-server-count"):
         yield Problem("api-server-count", "a headless node runs no API server", "Unset it.")
-    is_external = config.switch("data-parallel-external-lb") or "data-parallel-rank" in config.flags
-    if is_external and config.switch("data-parallel-hybrid-lb"):
+    is_external = launch.switch("data-parallel-external-lb") or "data-parallel-rank" in launch.flags
+    if is_external and launch.switch("data-parallel-hybrid-lb"):
         message = "data-parallel load balancing is both hybrid and external"
         yield Problem("data-parallel-hybrid-lb", message, "Keep one mode.")
-    if "attention-backend" in config.flags and config.mapping("attention-config").get("backend"):
+    if "attention-backend" in launch.flags and launch.mapping("attention-config").get("backend"):
         message = "the attention backend is also set in attention-config"
         yield Problem("attention-backend", message, "Keep one of them.")
 
 
 @RULES.rule("error")
-def missing_companion(subject: Subject) -> Iterator[Problem]:
+def missing_companion(evaluation: Evaluation) -> Iterator[Problem]:
     """A flag needs another that is absent, such as `enable-auto-tool-choice` without
     `tool-call-parser`."""
-    config = subject.config
-    if config.switch("enable-auto-tool-choice") and "tool-call-parser" not in config.flags:
+    launch = evaluation.launch
+    if launch.switch("enable-auto-tool-choice") and "tool-call-parser" not in launch.flags:
         message = "enable-auto-tool-choice needs tool-call-parser"
         yield Problem("enable-auto-tool-choice", message, "Set the parser for this model.")
-    speculation = config.mapping("speculative-config")
-    tokens = speculation.get("num_speculative_tokens", config.flags.get("spec-tokens"))
+    speculation = launch.mapping("speculative-config")
+    tokens = speculation.get("num_speculative_tokens", launch.flags.get("spec-tokens"))
     if (tokens is None and speculation.get("method") == "ngram") or tokens == 0:
         message = "speculative decoding needs num_speculative_tokens of at least 1"
         yield Problem("speculative-config", message, "Add it; 3 is a common choice.")
 
 
 @RULES.rule("error")
-def nodes_mismatch(subject: Subject) -> Iterator[Problem]:
+def nodes_mismatch(evaluation: Evaluation) -> Iterator[Problem]:
     """The ranks do not divide among `nnodes`, or `node-rank` is not one of the nodes."""
-    config = subject.config
-    nodes = config.number("nnodes", 1)
-    ranks = Layout.of(config).ranks * config.number("prefill-context-parallel-size", 1)
+    launch = evaluation.launch
+    nodes = launch.number("nnodes", 1)
+    ranks = Layout.of(launch).ranks * launch.number("prefill-context-parallel-size", 1)
     if any(
-        names_in(value) for key, value in config.flags.items() if key.endswith(("size", "nodes"))
+        names_in(value) for key, value in launch.flags.items() if key.endswith(("size", "nodes"))
     ):
         return
     if ranks % nodes:
         message = f"{ranks} ranks do not divide among {nodes} nodes"
         yield Problem("nnodes", message, "Change nnodes or the parallel sizes.")
-    if config.number("node-rank") >= nodes > 1:
-        message = f"node-rank {config.number('node-rank')} is not among {nodes} nodes"
+    if launch.number("node-rank") >= nodes > 1:
+        message = f"node-rank {launch.number('node-rank')} is not among {nodes} nodes"
         yield Problem("node-rank", message, f"Use 0 to {nodes - 1}.")
 
 
 @RULES.rule("error")
-def devices_hidden(subject: Subject) -> Iterator[Problem]:
+def devices_hidden(evaluation: Evaluation) -> Iterator[Problem]:
     """`CUDA_VISIBLE_DEVICES` shows fewer GPUs than there are local ranks."""
-    config = subject.config
-    listed = config.env.get("CUDA_VISIBLE_DEVICES", "")
-    visible, needed = listed.count(",") + 1, local_ranks(config)
-    if listed and not names_in(listed) and visible < needed and not uses_ray(config):
-        message = f"{Layout.of(config)} needs {needed} GPUs, and CUDA_VISIBLE_DEVICES has {visible}"
+    launch = evaluation.launch
+    listed = launch.env.get("CUDA_VISIBLE_DEVICES", "")
+    visible, needed = listed.count(",") + 1, local_ranks(launch)
+    if listed and not names_in(listed) and visible < needed and not uses_ray(launch):
+        message = f"{Layout.of(launch)} needs {needed} GPUs, and CUDA_VISIBLE_DEVICES has {visible}"
         fix = "Lower the parallel sizes with --set, or give it a whole machine: "
         yield Problem("CUDA_VISIBLE_DEVICES", message, f"{fix}--unset CUDA_VISIBLE_DEVICES")
 
 
 @RULES.rule("error")
-def binding_mismatch(subject: Subject) -> Iterator[Problem]:
+def binding_mismatch(evaluation: Evaluation) -> Iterator[Problem]:
     """A manual `VLLM_CPU_OMP_THREADS_BIND` needs one `|`-separated CPU list for each
     local rank."""
-    config = subject.config
-    binding = config.env.get(BIND, "auto")
+    launch = evaluation.launch
+    binding = launch.env.get(BIND, "auto")
     if binding in ("auto", "nobind") or names_in(binding):
         return
     try:
-        groups = sum(map(bool, bound_cpus(config) or ()))
+        groups = sum(map(bool, bound_cpus(launch) or ()))
     except ValueError:
         yield Problem(BIND, f"{binding!r} is not a CPU list", "Use auto, or lists like 0-31|32-63.")
         return
-    if groups != (local := local_ranks(config)):
+    if groups != (local := local_ranks(launch)):
         message = f"the binding has {groups} CPU lists for {local} local ranks"
         # vLLM ignores spare lists, and their cores stay idle.
         yield Problem(
@@ -129,8 +130,8 @@ def binding_mismatch(subject: Subject) -> Iterator[Problem]:
 
 
 @RULES.rule("error")
-def two_openmp_runtimes(subject: Subject) -> Iterator[Problem]:
+def two_openmp_runtimes(evaluation: Evaluation) -> Iterator[Problem]:
     """`LD_PRELOAD` names both Intel's OpenMP and GNU's, which the CPU back end refuses."""
-    preload = subject.config.env.get("LD_PRELOAD", "")
+    preload = evaluation.launch.env.get("LD_PRELOAD", "")
     if "libgomp" in preload and ("libiomp" in preload or "libomp" in preload):
         yield Problem("LD_PRELOAD", "it preloads both libiomp and libgomp", "Keep only libiomp5.")

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from vllm_tune.formats.config_file import TRAPS, Reading
 from vllm_tune.rules.finding import Problem, RuleSet, Severity
-from vllm_tune.settings.config import Config, show
-from vllm_tune.settings.config_file import TRAPS, Reading
+from vllm_tune.settings.launch import Launch, show
 from vllm_tune.settings.placeholders import map_text, mark, names_in
 from vllm_tune.settings.secrets import secret_decisions
 
@@ -15,7 +15,7 @@ from vllm_tune.settings.secrets import secret_decisions
 class Files(NamedTuple):
     # None when the config is not a mapping.
     readings: Sequence[Reading] | None
-    config: Config
+    launch: Launch
     config_bytes: bytes
     env_bytes: bytes = b""
     # The sets that the config and its env.sh say they were written in, if any.
@@ -116,8 +116,8 @@ def unexpanded_variable(files: Files) -> Iterator[Problem]:
 @RULES.rule("error")
 def secret_in_file(files: Files) -> Iterator[Problem]:
     """An API key, token or password is written in a file that goes into git."""
-    config = files.config
-    marked = Config(map_text(mark, dict(config.flags)), config.env)
+    launch = files.launch
+    marked = Launch.of(map_text(mark, dict(launch.flags)), launch.env)
     for decision in secret_decisions(marked):
         value = (marked.env if decision.is_variable else marked.flags).get(decision.key)
         is_looked_up = names_in(value) or re.match(r"\$[({]|`", str(value))

@@ -1,17 +1,10 @@
 """Findings, and the rules that produce them."""
 
-import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
-from vllm_tune.settings.config import Config, Decision
-from vllm_tune.settings.flags import FlagTable
 from vllm_tune.settings.placeholders import unmark
 from vllm_tune.settings.secrets import redact
-
-if TYPE_CHECKING:
-    from vllm_tune.engine.estimate import Estimate
-    from vllm_tune.engine.facts import Facts
 
 Severity = Literal["error", "warning", "note"]
 Checked = TypeVar("Checked")
@@ -59,39 +52,12 @@ class RuleSet(Generic[Checked]):
 
         return register
 
-    def check(self, subject: Checked) -> Iterator[Finding]:
+    def check(self, evaluation: Checked) -> Iterator[Finding]:
         for rule in self.rules:
-            for problem in rule.find(subject):
+            for problem in rule.find(evaluation):
                 message, fix = (redact(unmark(text)) for text in (problem.message, problem.fix))
                 severity = problem.severity or rule.severity
                 yield Finding(rule.code, severity, problem.key, message, fix, line=problem.line)
-
-
-class Subject:
-    """One server's settings, and what is known of its target."""
-
-    def __init__(
-        self,
-        config: Config,
-        table: FlagTable,
-        facts: "Facts | None" = None,
-        variants: Mapping[str, str] | None = None,
-    ) -> None:
-        self.config = config
-        self.table = table
-        self.facts = facts
-        self.variants = variants or {}
-
-    def changed(self, decisions: Iterable[Decision]) -> "Subject":
-        return Subject(self.config.apply(decisions), self.table, self.facts, self.variants)
-
-    @functools.cached_property
-    def estimate(self) -> "Estimate | None":
-        if not self.facts:
-            return None
-        from vllm_tune.engine.estimate import try_estimate
-
-        return try_estimate(self.config, self.facts)
 
 
 def errors(findings: Iterable[Finding]) -> list[Finding]:

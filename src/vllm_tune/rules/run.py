@@ -1,18 +1,19 @@
-"""Run every rule that applies to a server's settings."""
+"""Run every rule that applies to an evaluation."""
+
+from collections.abc import Iterator
 
 from vllm_tune.rules import combinations, spelling
-from vllm_tune.rules.finding import Finding, Subject
+from vllm_tune.rules.evaluation import Evaluation
+from vllm_tune.rules.finding import Finding
 
 
-def check_settings(subject: Subject) -> list[Finding]:
-    findings = [*spelling.RULES.check(subject), *combinations.RULES.check(subject)]
-    return findings + check_target(subject)
+def run_rules(evaluation: Evaluation) -> Iterator[Finding]:
+    yield from spelling.RULES.check(evaluation)
+    yield from combinations.RULES.check(evaluation)
+    if evaluation.scenario.is_blank:
+        return
+    from vllm_tune.rules import cpu, fit  # these load the engine
 
-
-def check_target(subject: Subject) -> list[Finding]:
-    if not subject.facts:
-        return []
-    from vllm_tune.rules import cpu, fit  # these load the engine, which a translation never needs
-
-    on_cpu = list(cpu.RULES.check(subject)) if subject.facts.cpu_host else []
-    return [*fit.RULES.check(subject), *on_cpu]
+    yield from fit.RULES.check(evaluation)
+    if evaluation.scenario.cpu_host:
+        yield from cpu.RULES.check(evaluation)

@@ -6,15 +6,16 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from vllm_tune.rules.finding import Problem, RuleSet, Subject
-from vllm_tune.settings.config import Value, show
+from vllm_tune.rules.evaluation import Evaluation
+from vllm_tune.rules.finding import Problem, RuleSet
 from vllm_tune.settings.flags import Flag, FlagTable, releases_taking
+from vllm_tune.settings.launch import TRUTH, Value, show
 from vllm_tune.settings.placeholders import names_in
 from vllm_tune.settings.release import Version, format_version, known_releases
 from vllm_tune.settings.repairs import REMOVED, REPAIRS
-from vllm_tune.settings.values import TRUTH, is_well_typed
+from vllm_tune.settings.values import is_well_typed
 
-RULES: RuleSet[Subject] = RuleSet("Names and values")
+RULES: RuleSet[Evaluation] = RuleSet("Names and values")
 EXPECTED = {
     "bool": "true or false",
     "int": "a whole number",
@@ -67,12 +68,14 @@ def _unknown(path: str, siblings: tuple[str, ...], table: FlagTable) -> Problem:
 
 
 @RULES.rule("error")
-def unknown_flag(subject: Subject) -> Iterator[Problem]:
+def unknown_flag(evaluation: Evaluation) -> Iterator[Problem]:
     """The target release has no such flag, so vLLM exits at once. Underscores and unique
     abbreviations are fine. For a release that we have no table for, this is a warning."""
-    for key in subject.config.flags:
-        if key not in subject.table.flags:
-            yield _unknown(key, tuple(subject.table.flags), subject.table)
+    for key in evaluation.launch.flags:
+        if key not in evaluation.scenario.release.flags:
+            yield _unknown(
+                key, tuple(evaluation.scenario.release.flags), evaluation.scenario.release
+            )
 
 
 def _nested(
@@ -86,18 +89,18 @@ def _nested(
             yield from _nested(f"{path}.{name}", item, described["keys"])
 
 
-def _all_nested(subject: Subject) -> Iterator[tuple[str, Value, Any, Any]]:
-    for key, value in subject.config.flags.items():
-        if (flag := subject.table.flags.get(key)) and flag.keys is not None:
+def _all_nested(evaluation: Evaluation) -> Iterator[tuple[str, Value, Any, Any]]:
+    for key, value in evaluation.launch.flags.items():
+        if (flag := evaluation.scenario.release.flags.get(key)) and flag.keys is not None:
             yield from _nested(key, value, flag.keys)
 
 
 @RULES.rule("error")
-def unknown_nested_key(subject: Subject) -> Iterator[Problem]:
+def unknown_nested_key(evaluation: Evaluation) -> Iterator[Problem]:
     """A JSON option, such as `compilation-config`, has a key that the target release refuses."""
-    for path, _, described, siblings in _all_nested(subject):
+    for path, _, described, siblings in _all_nested(evaluation):
         if described is None:
-            yield _unknown(path, tuple(siblings), subject.table)
+            yield _unknown(path, tuple(siblings), evaluation.scenario.release)
 
 
 def _expectation(flag: Flag, value: Value) -> str | None:
@@ -142,33 +145,34 @@ def _fold(value: Value) -> str:
 
 
 @RULES.rule("error")
-def invalid_value(subject: Subject) -> Iterator[Problem]:
+def invalid_value(evaluation: Evaluation) -> Iterator[Problem]:
     """A value has the wrong type, is out of range, or is not one of the flag's choices."""
-    flags = subject.table.flags
+    release = evaluation.scenario.release
+    flags = release.flags
     checked = [
         (key, value, flags[key], _expectation(flags[key], value))
-        for key, value in subject.config.flags.items()
+        for key, value in evaluation.launch.flags.items()
         if key in flags
     ]
     checked += [
         (path, value, flags[path.partition(".")[0]], _nested_expectation(described, value))
-        for path, value, described, _ in _all_nested(subject)
+        for path, value, described, _ in _all_nested(evaluation)
         if described and value is not None
     ]
     for path, value, flag, expected in checked:
         if expected and (isinstance(value, dict | list) or not names_in(value)):
             # A later release may have added the choice.
-            is_unsure = expected.startswith("one of") and not subject.table.verified
-            message = f"{path} is {show(value)[:80]}, which vLLM {subject.table.label} refuses"
+            is_unsure = expected.startswith("one of") and not release.verified
+            message = f"{path} is {show(value)[:80]}, which vLLM {release.label} refuses"
             yield Problem(flag.name, message, f"Use {expected}.", "warning" if is_unsure else None)
 
 
 @RULES.rule("warning")
-def unknown_variable(subject: Subject) -> Iterator[Problem]:
+def unknown_variable(evaluation: Evaluation) -> Iterator[Problem]:
     """The target release does not read this `VLLM_*` variable. Unless a plug-in does,
     the setting has no effect."""
-    table = subject.table
-    for name in subject.config.env:
+    table = evaluation.scenario.release
+    for name in evaluation.launch.env:
         if name.upper().startswith("VLLM_") and table.verified and name not in table.variables:
             hint = _suggestion(name.upper(), table.variables, closeness=0.9)
             message = f"vLLM {table.label} does not read {name}"

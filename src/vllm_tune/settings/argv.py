@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from vllm_tune.documents.text import MAX_DEPTH, too_deep
 from vllm_tune.errors import TuneError
-from vllm_tune.settings.config import Config, Decision, Origin, Value, show
 from vllm_tune.settings.flags import Flag, FlagTable
-from vllm_tune.settings.values import TRUTH, convert, merge, parse_nested
+from vllm_tune.settings.launch import TRUTH, Launch, Origin, Setting, Value, show
+from vllm_tune.settings.values import convert, merge, parse_nested
 
 MAX_WORDS = 2000
 
@@ -17,7 +17,7 @@ def looks_like_option(word: str) -> bool:
     return bool(re.match(r"-(?!\d*\.?\d+$).", word, re.DOTALL)) and " " not in word.split("=")[0]
 
 
-def parse_argv(words: Sequence[str], table: FlagTable) -> Config:
+def parse_argv(words: Sequence[str], table: FlagTable) -> Launch:
     """Flags that the release lacks are kept, for repairs and rules to deal with."""
     if len(words) > MAX_WORDS:
         raise TuneError(f"the command has more than {MAX_WORDS:,} words", "Check the source.")
@@ -33,7 +33,7 @@ class _Parser:
         self.repairs: dict[str, str] = {}
         self.positionals: list[str] = []
 
-    def parse(self) -> Config:
+    def parse(self) -> Launch:
         while self.words:
             word = self.words.popleft()
             if joined := re.fullmatch(r"(--[\w.-]+) +(.+)", word):
@@ -54,8 +54,8 @@ class _Parser:
             )
         model = self.positionals[0] if self.positionals else self.flags.pop("model", None)
         flags = self.flags if model is None else {"model": model, **self.flags}
-        repairs = {k: Decision(k, flags[k], why, Origin.REPAIR) for k, why in self.repairs.items()}
-        return Config(flags, {}, repairs)
+        repairs = (Setting(k, flags[k], why, Origin.REPAIR) for k, why in self.repairs.items())
+        return Launch.of(flags).apply(repairs)
 
     def key_of(self, spelling: str) -> str:
         found = self.table.find(spelling)

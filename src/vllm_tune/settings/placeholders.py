@@ -7,7 +7,7 @@ every other `$` is plain text, whether it was quoted in a shell or came from `--
 import re
 from collections.abc import Callable, Mapping
 
-from vllm_tune.settings.config import Value
+from vllm_tune.settings.launch import Value
 
 NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 WRITTEN = re.compile(rf"\$(?:({NAME})|\{{({NAME})\}})")

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from vllm_tune.settings.config import Config
+from vllm_tune.settings.launch import Launch
 from vllm_tune.units import parse_ids
 
 TP, PP, DP = "tensor-parallel-size", "pipeline-parallel-size", "data-parallel-size"
@@ -15,8 +15,8 @@ class Layout(NamedTuple):
     dp: int = 1
 
     @classmethod
-    def of(cls, config: Config) -> "Layout":
-        return cls(*(config.number(key, 1) for key in (TP, PP, DP)))
+    def of(cls, launch: Launch) -> "Layout":
+        return cls(*(launch.number(key, 1) for key in (TP, PP, DP)))
 
     @property
     def replica_ranks(self) -> int:
@@ -31,25 +31,25 @@ class Layout(NamedTuple):
         return " x ".join([sizes[0], *(size for size in sizes[1:] if not size.endswith("=1"))])
 
 
-def local_ranks(config: Config) -> int:
+def local_ranks(launch: Launch) -> int:
     """How many of the config's ranks run on this machine."""
-    layout = Layout.of(config)
-    if (nodes := config.number("nnodes", 1)) > 1:
+    layout = Layout.of(launch)
+    if (nodes := launch.number("nnodes", 1)) > 1:
         return max(layout.ranks // nodes, 1)
-    if "data-parallel-rank" in config.flags:
+    if "data-parallel-rank" in launch.flags:
         return layout.replica_ranks
-    return layout.replica_ranks * config.number("data-parallel-size-local", layout.dp)
+    return layout.replica_ranks * launch.number("data-parallel-size-local", layout.dp)
 
 
-def uses_ray(config: Config) -> bool:
-    return "ray" in map(config.text, ("distributed-executor-backend", "data-parallel-backend"))
+def uses_ray(launch: Launch) -> bool:
+    return "ray" in map(launch.text, ("distributed-executor-backend", "data-parallel-backend"))
 
 
-def spans_machines(config: Config) -> bool:
-    return uses_ray(config) or local_ranks(config) < Layout.of(config).ranks
+def spans_machines(launch: Launch) -> bool:
+    return uses_ray(launch) or local_ranks(launch) < Layout.of(launch).ranks
 
 
-def bound_cpus(config: Config) -> list[tuple[int, ...]] | None:
+def bound_cpus(launch: Launch) -> list[tuple[int, ...]] | None:
     """Each rank's CPUs under manual binding. Raises ValueError on a malformed list."""
-    binding = config.env.get(BIND, "auto")
+    binding = launch.env.get(BIND, "auto")
     return None if binding in ("auto", "nobind") else list(map(parse_ids, binding.split("|")))

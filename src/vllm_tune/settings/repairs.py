@@ -4,10 +4,10 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
-from vllm_tune.settings.config import Config, Decision, Origin, Value
 from vllm_tune.settings.flags import FlagTable
+from vllm_tune.settings.launch import TRUTH, Launch, Origin, Setting, Value
 from vllm_tune.settings.release import Version
-from vllm_tune.settings.values import TRUTH, look_up, merge, without
+from vllm_tune.settings.values import look_up, merge, without
 
 
 class Repair(NamedTuple):
@@ -73,30 +73,30 @@ REMOVED: dict[str, tuple[Version, str]] = {
 }
 
 
-def repair(config: Config, table: FlagTable) -> Config:
+def repair(launch: Launch, table: FlagTable) -> Launch:
     for known in REPAIRS:
         key, *path = known.path.split(".")
-        value = look_up(config.flags.get(key), path)
+        value = look_up(launch.flags.get(key), path)
         if value is not None and table.version >= known.since and not table.takes(known.path):
-            config = config.apply(_rewrite(config, known, value))
-    limits = config.text("limit-mm-per-prompt")
+            launch = launch.apply(_rewrite(launch, known, value))
+    limits = launch.text("limit-mm-per-prompt")
     if re.fullmatch(r"\w+=\d+(, ?\w+=\d+)*", limits):
         counts = {name: int(count) for name, count in re.findall(r"(\w+)=(\d+)", limits)}
         reason = "key=value lists became JSON"
-        config = config.apply([Decision("limit-mm-per-prompt", counts, reason, Origin.REPAIR)])
-    return config
+        launch = launch.apply([Setting("limit-mm-per-prompt", counts, reason, Origin.REPAIR)])
+    return launch
 
 
-def _rewrite(config: Config, known: Repair, value: Value) -> Iterator[Decision]:
+def _rewrite(launch: Launch, known: Repair, value: Value) -> Iterator[Setting]:
     if (replacement := known.replace(value)) is None:
         return
     old_key, *old_path = known.path.split(".")
-    changed = {old_key: without(config.flags[old_key], old_path)}
+    changed = {old_key: without(launch.flags[old_key], old_path)}
     for name, new_value in replacement.items():
         key, *path = name.split(".")
-        current = changed.get(key, config.flags.get(key))
+        current = changed.get(key, launch.flags.get(key))
         if look_up(current, path) not in (None, new_value):
             return  # old and new disagree, so the meaning is not certain
         changed[key] = merge(current, path, new_value)
     for key, new_value in changed.items():
-        yield Decision(key, new_value, known.reason, Origin.REPAIR)
+        yield Setting(key, new_value, known.reason, Origin.REPAIR)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from vllm_tune.settings.config import Config, Decision, Origin, Value, show, variable
+from vllm_tune.settings.launch import Launch, Origin, Setting, Value, show, variable
 from vllm_tune.settings.placeholders import MARKED, map_text, mark, names_in, placeholder, unmark
 from vllm_tune.settings.values import parse_nested
 
@@ -59,20 +59,20 @@ def scrub(name: str, value: Value) -> Value:
     return value
 
 
-def secret_decisions(config: Config) -> Iterator[Decision]:
+def secret_decisions(launch: Launch) -> Iterator[Setting]:
     """The changes that take every secret out of `config`."""
-    for name, text in config.env.items():
+    for name, text in launch.env.items():
         if (safe := scrub(name, text)) != text or (is_secret_name(name) and MARKED.fullmatch(text)):
             yield variable(name, safe, REASON, Origin.SECRET)
-    for key, value in config.flags.items():
+    for key, value in launch.flags.items():
         if key in FLAG_VARIABLES and value not in (True, "", "None"):
             first = show(value[0] if isinstance(value, list) else value)
             name = FLAG_VARIABLES[key]
-            yield Decision(key, None, f"vLLM reads ${name} instead", Origin.SECRET)
+            yield Setting(key, None, f"vLLM reads ${name} instead", Origin.SECRET)
             source = first if MARKED.fullmatch(first) else placeholder(name)
             yield variable(name, source, REASON, Origin.SECRET)
         elif isinstance(value, str | dict | list) and (safe := scrub(key, value)) != value:
-            yield Decision(key, safe, REASON, Origin.SECRET)
+            yield Setting(key, safe, REASON, Origin.SECRET)
 
 
 def safe_assignment(name: str, text: str) -> str:
@@ -87,10 +87,10 @@ def safe_assignment(name: str, text: str) -> str:
     return redact(text) if is_json and isinstance(value, str) else text
 
 
-def secret_placeholders(config: Config) -> set[str]:
+def secret_placeholders(launch: Launch) -> set[str]:
     """The placeholders that stand where a secret goes."""
     names = set()
-    for key, value in (*config.flags.items(), *config.env.items()):
+    for key, value in (*launch.flags.items(), *launch.env.items()):
         # With the marks removed, whatever stands in a secret's place counts as one.
         exposed = map_text(unmark, value)
         if scrub(key, exposed) != exposed:

@@ -5,11 +5,9 @@ import re
 
 from vllm_tune.documents.text import parse_json
 from vllm_tune.errors import TuneError
-from vllm_tune.settings.config import Value
 from vllm_tune.settings.flags import Flag
+from vllm_tune.settings.launch import TRUTH, Value
 
-TRUTH = {"true": True, "yes": True, "on": True, "1": True}
-TRUTH |= {"false": False, "no": False, "off": False, "0": False}
 SUFFIXED = r"(\d+(?:\.\d+)?)([kKmMgGtT])"
 PYTHON_TYPES = {
     "bool": bool,

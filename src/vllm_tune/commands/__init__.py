@@ -1,0 +1,1 @@
+"""One use case a module. Nothing here prints or exits."""

@@ -1,0 +1,1 @@
+"""A plan's processes, as the files that start them."""

@@ -1,0 +1,1 @@
+"""What real servers show: logs, metrics and benchmark runs."""

@@ -1,1 +1,0 @@
-"""Render a plan as files, and write all of them or none."""

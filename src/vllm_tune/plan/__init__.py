@@ -1,1 +1,0 @@
-"""Facts, then policies, then rules: the one pipeline behind every command."""

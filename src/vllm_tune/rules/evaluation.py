@@ -1,0 +1,81 @@
+"""The one judgement of a launch, which every command is a use of."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from vllm_tune.engine.scenario import Scenario
+from vllm_tune.errors import CannotEstimateError
+from vllm_tune.rules.finding import Finding, errors
+from vllm_tune.settings.launch import Launch, Setting
+
+if TYPE_CHECKING:
+    from vllm_tune.engine.defaults import Effective
+    from vllm_tune.engine.estimate import Estimate
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Each part is worked out when first asked for, so a search pays only for what it compares.
+
+    The parts import the engine themselves: loading it would make a plain conversion, which
+    needs none of it, slower than vLLM's own converter.
+    """
+
+    launch: Launch
+    scenario: Scenario
+
+    def changed(self, settings: Iterable[Setting]) -> "Evaluation":
+        return Evaluation(self.launch.apply(settings), self.scenario)
+
+    @cached_property
+    def _memory(self) -> "Estimate | CannotEstimateError":
+        if gap := self.scenario.gap:
+            return gap
+        from vllm_tune.engine.estimate import estimate
+
+        try:
+            return estimate(self.launch, self.scenario)
+        except CannotEstimateError as error:
+            return error
+
+    @property
+    def estimate(self) -> "Estimate | None":
+        """The memory of the tightest rank, by term."""
+        return None if isinstance(self._memory, CannotEstimateError) else self._memory
+
+    @property
+    def gap(self) -> CannotEstimateError | None:
+        """Why there is no estimate."""
+        return self._memory if isinstance(self._memory, CannotEstimateError) else None
+
+    @cached_property
+    def effective(self) -> "Effective":
+        from vllm_tune.engine.defaults import resolve
+
+        return self.estimate.effective if self.estimate else resolve(self.launch, self.scenario)
+
+    @cached_property
+    def unmodelled(self) -> tuple[str, ...]:
+        """What bears on the fit and was not evaluated."""
+        return (self.gap.cause,) if self.gap else ()
+
+    @cached_property
+    def findings(self) -> tuple[Finding, ...]:
+        from vllm_tune.rules.run import run_rules
+
+        return tuple(run_rules(self))
+
+    @property
+    def errors(self) -> list[Finding]:
+        return errors(self.findings)
+
+    @property
+    def fits(self) -> bool | None:
+        """None when nothing is known to be wrong, but something went unevaluated."""
+        return False if self.errors else None if self.unmodelled else True
+
+
+def evaluate(launch: Launch, scenario: Scenario) -> Evaluation:
+    return Evaluation(launch, scenario)

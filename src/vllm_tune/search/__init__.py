@@ -1,0 +1,1 @@
+"""The knobs, and the choice among their values."""
