@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from vllm_tune.engine.defaults import FRACTION, LENGTH, TOKENS, model_lengths
 from vllm_tune.engine.layout import head_problem, shard_problem
-from vllm_tune.engine.remedies import remedies
 from vllm_tune.rules.evaluation import Evaluation
 from vllm_tune.rules.finding import Problem, RuleSet
 from vllm_tune.settings.ranks import TP, Layout, local_ranks, uses_ray
@@ -94,15 +93,9 @@ def unsupported_dtype(evaluation: Evaluation) -> Iterator[Problem]:
         yield Problem("dtype", "this architecture overflows in float16", "Use bfloat16 or float32.")
 
 
-def _failure(
-    evaluation: Evaluation, code: str, key: str | None, fallback: str
-) -> Iterator[Problem]:
+def _failure(evaluation: Evaluation, code: str, key: str | None, fix: str) -> Iterator[Problem]:
     found = evaluation.estimate
     if found and (failure := found.failure) and failure.code == code:
-        fixes = remedies(
-            evaluation.launch, evaluation.scenario, found, evaluation.scenario.variants
-        )
-        fix = f"Try {'; or '.join(map(str, fixes))}." if fixes else fallback
         yield Problem(key, f"{failure.message} (predicted)", fix)
 
 
