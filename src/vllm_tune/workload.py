@@ -8,6 +8,8 @@ TYPICAL_INPUT_TOKENS = 1024
 TYPICAL_OUTPUT_TOKENS = 256
 # A comfortable reading speed; turns a request rate into requests in flight.
 TYPICAL_TPOT_MS = 50.0
+# Stored records name these even when they are unset.
+ALWAYS_RECORDED = 6
 
 
 class Workload(NamedTuple):
@@ -17,9 +19,23 @@ class Workload(NamedTuple):
     ttft_sla_ms: float | None = None
     tpot_sla_ms: float | None = None
     target_qps: float | None = None
+    itl_sla_ms: float | None = None
+    # Lengths are uniform within this share of their mean, on either side.
+    length_spread: float | None = None
+    shared_prefix_tokens: int | None = None
+    # A finite run: its users start together, and its drain counts.
+    requests: int | None = None
+    # The share of a draft's tokens that the model accepts, as vLLM's metrics count it.
+    acceptance_rate: float | None = None
 
     def __bool__(self) -> bool:
         return any(value is not None for value in self)
+
+    @property
+    def objectives(self) -> dict[str, float]:
+        """The p99 limits that were stated, by latency: ttft, tpot or itl."""
+        limits = {"ttft": self.ttft_sla_ms, "tpot": self.tpot_sla_ms, "itl": self.itl_sla_ms}
+        return {name: limit for name, limit in limits.items() if limit}
 
     @property
     def request_tokens(self) -> int:
@@ -43,6 +59,14 @@ class Workload(NamedTuple):
             self.output_tokens or TYPICAL_OUTPUT_TOKENS
         )
         return max(self.in_flight / replicas, 1) * (1 + prompt_share)
+
+    def record(self) -> dict[str, float | None]:
+        """For stored files. An unset later field is left out, so older records still match."""
+        return {
+            name: value
+            for index, (name, value) in enumerate(self._asdict().items())
+            if index < ALWAYS_RECORDED or value is not None
+        }
 
     def options(self) -> list[str]:
         """The command-line options that state this workload."""

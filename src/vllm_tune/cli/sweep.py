@@ -151,7 +151,7 @@ def _inputs(
     )
     return {
         "config": [launch.flags, launch.env, launch.preloads],
-        "workload": [scenario.workload._asdict(), checksum(prompts)],
+        "workload": [scenario.workload.record(), checksum(prompts)],
         "stages": [sorted(stages), args.allow_lossy],
         "hardware": [host, [gpu.name for gpu in scenario.gpus]],
         "vLLM version": evaluation.scenario.release.label,
