@@ -23,11 +23,14 @@ HOSTS = {
     "limit": {"nodes": 2, "files": pod(64)},
     "avx2": {"nodes": 1, "flags": "avx2"},
     "apart": {"cpuless": (0,), "files": {"proc/self/status": "Mems_allowed_list: 0"}},
+    "avx": {"nodes": 1, "flags": "avx"},
+    "six": {},
+    "upper": {"nodes": 4, "files": {"proc/self/status": "Mems_allowed_list: 2-3"}},
     "holey": {"nodes": 2, "cpuless": (1,)},
     "docker": {"nodes": 1, "files": {"proc/mounts": "shm /dev/shm tmpfs rw,size=65536k 0 0"}},
 }
 BIND, FRACTION = "VLLM_CPU_OMP_THREADS_BIND", "gpu-memory-utilization"
-TP, OLD = "tensor-parallel-size", "--vllm-version 0.26.0"
+TP, DP, OLD = "tensor-parallel-size", "data-parallel-size", "--vllm-version 0.26.0"
 # A case is `config lines; separated | env.sh | options`. A `$` line is a launch script.
 CASES = [
     ("not-a-mapping", "# nothing", "{}"),
@@ -155,6 +158,23 @@ CASES = [
         f"port: 1 | {BIND}=0-99 | --host-file two",
         f"port: 1 | {BIND}=0-7 | --host-file two",
     ),
+    (
+        "auto-binding-misplaces",
+        f"{DP}: 2 || --host-file upper",
+        f"{DP}: 2 | CPU_VISIBLE_MEMORY_NODES=2,3 | --host-file upper",
+    ),
+    (
+        "memory-node-misplaced",
+        f"{DP}: 2 | {BIND}=nobind | --host-file upper",
+        f"{DP}: 2 | {BIND}=nobind CPU_VISIBLE_MEMORY_NODES=2,2 | --host-file upper",
+    ),
+    (
+        "no-core-for-engine",
+        f"port: 1 | {BIND}=0-15 | --host-file avx2",
+        f"port: 1 | {BIND}=0-6 | --host-file avx2",
+    ),
+    ("cpu-lacks-avx2", "port: 1 || --host-file avx", "port: 1 || --host-file avx2"),
+    ("cpu-group-size", f"{TP}: 6 || --host-file six", f"{TP}: 3 || --host-file six"),
     (
         "threads-exceed-quota",
         "port: 1 || --host-file pod",

@@ -1,20 +1,27 @@
-"""Where the CPU back end puts its ranks, and how much memory they take."""
+"""How much memory the CPU back end's ranks take."""
 
 import math
 from collections import Counter
 
 from vllm_tune.engine import behaviour
 from vllm_tune.engine.budget import Budget
+from vllm_tune.engine.cpu_placement import binds_automatically, memory_nodes
 from vllm_tune.engine.defaults import Effective, resolve
 from vllm_tune.engine.scenario import Scenario
 from vllm_tune.hardware.host import Host, NumaNode
 from vllm_tune.models.shape import ModelShape
 from vllm_tune.settings.launch import Launch
-from vllm_tune.settings.ranks import BIND, Layout, bound_cpus, local_ranks
+from vllm_tune.settings.ranks import Layout, local_ranks
+from vllm_tune.settings.release import Version
 from vllm_tune.units import GIB, MIB
 
-SIMULATED_NODES = "VLLM_CPU_SIM_MULTI_NUMA"
 RESERVED_CORES = "VLLM_CPU_NUM_OF_RESERVED_CPU"
+# Up to this many cores a rank, the one that vLLM reserves costs a quarter or more.
+SMALL_RANK_CORES = 4
+# A ring of ten 16 MiB chunks to the workers, and one of ten 24 MiB chunks from each.
+ENGINE_QUEUE_BYTES, WORKER_QUEUE_BYTES = 160 * MIB, 240 * MIB
+# What each thread maps, and touches at once, for each of its TP and PP groups.
+EXCHANGE_BYTES = 4 * MIB
 # Resident sizes on vLLM 0.32.0: a worker without its weights, and what compiling adds.
 WORKER_BYTES = 620 * MIB
 COMPILER_BYTES = 240 * MIB
@@ -24,36 +31,6 @@ UNCERTAINTY_BYTES = 400 * MIB
 PACKS_16_BIT = {"avx512", "arm_bf16"}
 # glibc returns larger blocks to the kernel, and kept about this share of the smaller ones.
 MMAP_BYTES, RETAINED_SHARE = 32 * MIB, 0.65
-
-
-def auto_nodes(launch: Launch, host: Host, scenario: Scenario) -> list[NumaNode]:
-    """The node that automatic binding gives each rank; fewer when it runs out of nodes."""
-    nodes, ranks = list(host.memory_nodes), local_ranks(launch)
-    if launch.is_on(SIMULATED_NODES):
-        return nodes[:1] * ranks
-    if visible := launch.env.get("CPU_VISIBLE_MEMORY_NODES"):
-        nodes = [
-            node for id_ in visible.split(",") for node in nodes if str(node.id) == id_.strip()
-        ]
-    if scenario.version >= behaviour.AUTO_BINDING_SPREADS_REPLICAS:
-        return nodes[:ranks]
-    per_replica = min(Layout.of(launch).replica_ranks, ranks)
-    return nodes[:per_replica] * (ranks // per_replica)
-
-
-def rank_nodes(launch: Launch, host: Host, scenario: Scenario) -> list[NumaNode]:
-    """The node that each rank allocates on: always that of its first CPU."""
-    if launch.env.get(BIND, "auto") == "auto":
-        return auto_nodes(launch, host, scenario)
-    try:
-        groups = bound_cpus(launch) or [host.allowed_cpus] * local_ranks(launch)
-    except ValueError:
-        return []
-    return [
-        next((node for node in host.memory_nodes if cpus[0] in node.cpus), host.memory_nodes[0])
-        for cpus in groups
-        if cpus and host.memory_nodes
-    ]
 
 
 def visible_memory(node: NumaNode, host: Host) -> int:
@@ -66,6 +43,18 @@ def front_end_bytes(launch: Launch, effective: Effective) -> int:
     replicas = max(local_ranks(launch) // effective.layout.replica_ranks, 1)
     coordinator = effective.layout.dp > 1
     return HELPER_PROCESS_BYTES * (effective.api_servers + replicas + coordinator)
+
+
+def shared_memory_bytes(launch: Launch, host: Host, version: Version) -> tuple[int, int]:
+    """What `/dev/shm` must hold for vLLM to start, and for every queue to fill."""
+    layout, ranks = Layout.of(launch), local_ranks(launch)
+    # Threads are counted at their fewest: on the smallest node, less the reserved core.
+    cores = min((len(host.cores_of(node)) - 1 for node in host.usable_nodes), default=0)
+    threads = cores * min(ranks, len(host.usable_nodes)) if binds_automatically(launch) else ranks
+    exchange = EXCHANGE_BYTES * threads * sum(size > 1 for size in (layout.tp, layout.pp))
+    checked = WORKER_QUEUE_BYTES if version >= behaviour.QUEUES_CHECK_SHM else 0
+    queues = ENGINE_QUEUE_BYTES * max(ranks // layout.replica_ranks, 1) + WORKER_QUEUE_BYTES * ranks
+    return max(checked, exchange), queues + exchange
 
 
 def step_bytes(model: ModelShape | None, effective: Effective) -> int:
@@ -114,7 +103,7 @@ def reserved_by_node(
     """The memory that the ranks take from each node, by node id."""
     effective = resolve(launch, scenario)
     reserved: Counter[int] = Counter()
-    for node in rank_nodes(launch, host, scenario):
+    for node in memory_nodes(launch, host, scenario.version):
         share = math.ceil(visible_memory(node, host) * effective.fraction)
         reserved[node.id] += (
             resident_bytes + effective.cache_bytes if effective.cache_bytes else share

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 from vllm_tune.engine import behaviour, weights
 from vllm_tune.engine.budget import Budget, Failure
-from vllm_tune.engine.cpu_backend import cpu_budget, rank_nodes
+from vllm_tune.engine.cpu_backend import cpu_budget
+from vllm_tune.engine.cpu_placement import memory_nodes
 from vllm_tune.engine.defaults import LENGTH, Effective, resolve
 from vllm_tune.engine.gpu_memory import FITTED, Overheads, gpu_budget
 from vllm_tune.engine.kv_cache import CacheLayout, lay_out
@@ -170,7 +171,7 @@ def _stage(
         return rank // layout.tp % layout.pp == index
 
     if host := scenario.cpu_host:
-        nodes = rank_nodes(launch, host, scenario) or host.memory_nodes[:1]
+        nodes = memory_nodes(launch, host, scenario.version) or host.memory_nodes[:1]
         own_nodes = {node for rank, node in enumerate(nodes) if in_stage(rank)} or nodes
         budgets = [cpu_budget(node, host, model, effective, weight_bytes) for node in own_nodes]
     elif scenario.on_gpus:

@@ -3,6 +3,7 @@
 import math
 
 from vllm_tune.engine import behaviour
+from vllm_tune.engine.scenario import Scenario
 from vllm_tune.models.shape import ModelShape, Recurrent
 from vllm_tune.settings.launch import Launch
 from vllm_tune.settings.ranks import Layout
@@ -11,6 +12,37 @@ from vllm_tune.units import round_up
 
 VOCAB_PADDING = 64
 FINEST_BLOCK = 32
+# The CPU's shared-memory all-reduce is compiled for these group sizes only.
+CPU_TP_SIZES = (1, 2, 3, 4, 8)
+# Its PP groups exchange tensors through the same buffers.
+CPU_LARGEST_GROUP = 8
+
+
+def tp_sizes(platform: str | None, devices: int) -> list[int]:
+    """The TP sizes that the platform takes on this many devices, whatever the model."""
+    return [tp for tp in range(1, devices + 1) if platform != "cpu" or tp in CPU_TP_SIZES]
+
+
+def layout_is_accepted(launch: Launch, scenario: Scenario) -> bool:
+    """Whether vLLM can spread the model over the launch's ranks. It needs no estimate."""
+    if group_problem(launch, scenario):
+        return False
+    model = scenario.model
+    return not model or not (
+        head_problem(model, Layout.of(launch)) or shard_problem(model, launch, scenario.version)
+    )
+
+
+def group_problem(launch: Launch, scenario: Scenario) -> str | None:
+    layout = Layout.of(launch)
+    # Ranks on several machines fall back to Gloo, which takes any number.
+    if scenario.platform != "cpu" or launch.number("nnodes", 1) > 1:
+        return None
+    if layout.tp not in CPU_TP_SIZES:
+        return f"the CPU all-reduce takes 2, 3, 4 or 8 ranks, not {layout.tp}"
+    if layout.pp > CPU_LARGEST_GROUP:
+        return f"a CPU pipeline takes at most {CPU_LARGEST_GROUP} stages, not {layout.pp}"
+    return None
 
 
 def stage_layers(layers: int, launch: Launch) -> list[range]:

@@ -4,10 +4,17 @@ from collections import Counter
 from collections.abc import Iterator
 
 from vllm_tune.engine.cpu_backend import (
-    SIMULATED_NODES,
-    auto_nodes,
+    SMALL_RANK_CORES,
     front_end_bytes,
     reserved_by_node,
+    shared_memory_bytes,
+)
+from vllm_tune.engine.cpu_placement import (
+    SIMULATED_NODES,
+    VISIBLE_NODES,
+    binds_automatically,
+    listed_nodes,
+    place,
 )
 from vllm_tune.engine.defaults import CACHE_BYTES, CPU_CACHE_GIB, FRACTION, resolve
 from vllm_tune.engine.scenario import Scenario
@@ -18,8 +25,7 @@ from vllm_tune.settings.ranks import BIND, TP, bound_cpus, local_ranks
 from vllm_tune.units import MIB, format_ids, gib
 
 RULES: RuleSet[Evaluation] = RuleSet("CPU hosts")
-# A ring of ten 16 MiB chunks to the workers, and one of ten 24 MiB chunks from each.
-SHM_BYTES, SHM_BYTES_PER_RANK = 160 * MIB, 240 * MIB
+X86_BUILDS = {"avx2", "avx512", "amx"}
 
 
 def _target(evaluation: Evaluation) -> tuple[Scenario, Host]:
@@ -84,22 +90,75 @@ def memory_limit_exceeded(evaluation: Evaluation) -> Iterator[Problem]:
 
 @RULES.rule("error")
 def auto_binding_misplaces(evaluation: Evaluation) -> Iterator[Problem]:
-    """Automatic binding gives rank N the Nth allowed memory node. It fails with fewer
-    nodes than ranks or with a node that has no allowed CPU, and before 0.33 it puts
-    every data-parallel replica on the same cores."""
+    """Automatic binding gives rank N the Nth allowed memory node, and from 0.33 gives
+    data-parallel ranks the node ids 0, 1, 2 and so on, allowed or not. It fails when a rank
+    gets no node, or one with no allowed CPU. A warning when ranks share their cores, as
+    all replicas do before 0.33."""
     scenario, host = _target(evaluation)
     launch = evaluation.launch
-    if launch.env.get(BIND, "auto") != "auto" or launch.is_on(SIMULATED_NODES):
+    if not binds_automatically(launch) or launch.is_on(SIMULATED_NODES):
         return
-    nodes, ranks = auto_nodes(launch, host, scenario), local_ranks(launch)
-    fix = f"Use fewer ranks, or list each rank's CPUs in {BIND}."
-    if len(nodes) < ranks:
-        message = f"{ranks} ranks need a NUMA node each, and there are {len(host.memory_nodes)}"
-        yield Problem(TP, message, fix)
-    elif empty := [node.id for node in nodes if not host.cores_of(node)]:
+    ranks, listed = place(launch, host, scenario.version), listed_nodes(launch)
+    fix = f"Use fewer ranks, or list each rank's CPUs in {BIND} and its node in {VISIBLE_NODES}."
+    if not all(rank.memory_node for rank in ranks):
+        usable = format_ids(node.id for node in host.usable_nodes)
+        message = f"{len(ranks)} ranks need a NUMA node each, and the usable nodes are {usable}"
+        if listed or len(ranks) <= len(host.usable_nodes):
+            asked = format_ids(set(listed or range(len(ranks))))
+            yield Problem(VISIBLE_NODES, f"{message}; vLLM would take {asked}", fix)
+        else:
+            yield Problem(TP, message, fix)
+    elif empty := [rank.memory_node.id for rank in ranks if rank.memory_node and not rank.cpu_node]:
         yield Problem(BIND, f"a rank would land on node {empty[0]}, which has no CPU for it", fix)
-    elif len(set(nodes)) < ranks:
-        yield Problem(BIND, "every replica would bind to the same cores", fix, "warning")
+    elif len(set(ranks)) < len(ranks):
+        yield Problem(BIND, "several ranks would bind to the same cores", fix, "warning")
+
+
+@RULES.rule("error")
+def memory_node_misplaced(evaluation: Evaluation) -> Iterator[Problem]:
+    """Whatever the thread binding, a rank takes its memory from the nodes that vLLM assigns
+    it: from 0.33, literal node ids for each data-parallel replica. It is refused if none of
+    them is allowed. A warning when its memory is on another node than its cores."""
+    scenario, host = _target(evaluation)
+    launch = evaluation.launch
+    if binds_automatically(launch):
+        return
+    ranks = place(launch, host, scenario.version)
+    own = ",".join(str(rank.cpu_node.id) for rank in ranks if rank.cpu_node)
+    fix = f"List each rank's node: --env {VISIBLE_NODES}={own or 'IDS'}"
+    if not all(rank.memory_node for rank in ranks):
+        yield Problem(VISIBLE_NODES, "vLLM would assign a rank no NUMA node that it may use", fix)
+    elif launch.env[BIND] != "nobind" and any(r.cpu_node and not r.is_local for r in ranks):
+        taken = ",".join(str(rank.memory_node.id) for rank in ranks if rank.memory_node)
+        message = f"the ranks run on nodes {own}, and vLLM would put their memory on {taken}"
+        yield Problem(VISIBLE_NODES, message, fix, "warning")
+
+
+@RULES.rule("warning")
+def no_core_for_engine(evaluation: Evaluation) -> Iterator[Problem]:
+    """A manual binding gives OpenMP every core. The scheduler and the API server then
+    compete with one rank's threads, and all ranks wait for that one."""
+    _, host = _target(evaluation)
+    try:
+        groups = bound_cpus(evaluation.launch) or ()
+    except ValueError:
+        return  # binding-mismatch reports it
+    bound = {cpu for group in groups for cpu in group}
+    if min(map(len, groups), default=0) > SMALL_RANK_CORES and bound >= set(host.allowed_cpus):
+        fewer = "|".join(format_ids(group[:-1]) for group in groups)
+        fix = f"Use {BIND}='{fewer}', or auto, which leaves one core of each rank free."
+        yield Problem(BIND, "the binding leaves no core for the scheduler and the API server", fix)
+
+
+@RULES.rule("error")
+def cpu_lacks_avx2(evaluation: Evaluation) -> Iterator[Problem]:
+    """On x86, vLLM's kernels are built for AVX2 at the least. On an older CPU, or a virtual
+    machine that hides it, the worker dies of an illegal instruction."""
+    _, host = _target(evaluation)
+    sets = host.instruction_sets
+    if host.architecture == "x86_64" and sets is not None and not X86_BUILDS.intersection(sets):
+        fix = "Use a newer CPU; in a virtual machine, pass the host's CPU type through."
+        yield Problem(None, "this CPU has no AVX2, which vLLM's x86 kernels need", fix)
 
 
 @RULES.rule("error")
@@ -134,15 +193,17 @@ def threads_exceed_quota(evaluation: Evaluation) -> Iterator[Problem]:
         yield Problem(BIND, message, f"Use --env {BIND}=nobind --env OMP_NUM_THREADS={threads}")
 
 
-@RULES.rule("warning")
+@RULES.rule("error")
 def shm_too_small(evaluation: Evaluation) -> Iterator[Problem]:
-    """`/dev/shm` cannot hold the queues between the engine and its workers. Docker's
-    default of 64 MiB never can."""
-    _, host = _target(evaluation)
-    needed = SHM_BYTES + SHM_BYTES_PER_RANK * local_ranks(evaluation.launch)
-    if host.shm_bytes is not None and host.shm_bytes < needed:
-        message = f"/dev/shm has {host.shm_bytes // MIB} MiB, and vLLM needs {needed // MIB} MiB"
-        yield Problem(None, message, "Use --shm-size 4g, or an emptyDir with medium: Memory.")
+    """`/dev/shm` cannot hold one of the queues between the engine and its workers, as with
+    Docker's default of 64 MiB, or the buffers that ranks exchange tensors through. A warning
+    when it holds each queue, and would run out only once they all fill."""
+    scenario, host = _target(evaluation)
+    least, most = shared_memory_bytes(evaluation.launch, host, scenario.version)
+    if host.shm_bytes is not None and host.shm_bytes < most:
+        message = f"/dev/shm has {host.shm_bytes // MIB} MiB, and vLLM needs {most // MIB} MiB"
+        fix = "Use --shm-size 4g, or an emptyDir with medium: Memory."
+        yield Problem(None, message, fix, "error" if host.shm_bytes < least else "warning")
 
 
 @RULES.rule("warning")

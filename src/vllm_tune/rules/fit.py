@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from vllm_tune.engine.defaults import FRACTION, LENGTH, TOKENS, model_lengths
-from vllm_tune.engine.layout import head_problem, shard_problem
+from vllm_tune.engine.layout import group_problem, head_problem, shard_problem, tp_sizes
 from vllm_tune.rules.evaluation import Evaluation
 from vllm_tune.rules.finding import Problem, RuleSet
 from vllm_tune.settings.ranks import TP, Layout, local_ranks, uses_ray
@@ -18,8 +18,17 @@ def tp_heads(evaluation: Evaluation) -> Iterator[Problem]:
     """The model's heads, widths or layers do not divide among the ranks."""
     model, layout = evaluation.scenario.model, Layout.of(evaluation.launch)
     if model and (problem := head_problem(model, layout)):
-        sizes = [str(tp) for tp in range(1, 17) if not head_problem(model, Layout(tp))]
+        offered = tp_sizes(evaluation.scenario.platform, 16)
+        sizes = [str(tp) for tp in offered if not head_problem(model, Layout(tp))]
         yield Problem(TP, problem, f"Use a TP of {', '.join(sizes)}; PP and DP can use the rest.")
+
+
+@RULES.rule("error")
+def cpu_group_size(evaluation: Evaluation) -> Iterator[Problem]:
+    """CPU ranks on one machine exchange tensors through shared memory, in TP groups of 2, 3,
+    4 or 8 and pipelines of at most 8. Any other size fails at the first forward pass."""
+    if problem := group_problem(evaluation.launch, evaluation.scenario):
+        yield Problem(TP, problem, "Use one of those sizes; DP can use the other nodes.")
 
 
 @RULES.rule("error")

@@ -2,10 +2,11 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from vllm_tune.engine.cpu_backend import front_end_bytes, rank_nodes, step_bytes, visible_memory
-from vllm_tune.engine.defaults import CACHE_BYTES, CPU_CACHE_GIB, FRACTION, resolve
+from vllm_tune.engine.cpu_backend import front_end_bytes, step_bytes, visible_memory
+from vllm_tune.engine.cpu_placement import memory_nodes
+from vllm_tune.engine.defaults import CACHE_BYTES, CPU_CACHE_GIB, FRACTION, LENGTH, resolve
 from vllm_tune.engine.estimate import try_estimate
 from vllm_tune.engine.scenario import Scenario
 from vllm_tune.hardware.host import Host, NumaNode
@@ -18,6 +19,32 @@ LARGEST_FRACTION = 0.8
 IDLE_SHARE, OCCUPANCY_STEP = 0.15, 0.1
 # The kernel charges page tables and shared memory to the cgroup too.
 LIMIT_SHARE = 0.95
+# With no workload to go by, a rank may take its headroom to hold this much context.
+LEAST_CONTEXT = 4096
+FINEST_STEPS = 100_000
+
+
+def memory(launch: Launch, host: Host, scenario: Scenario) -> Iterator[Setting]:
+    if not (nodes := Counter(memory_nodes(launch, host, scenario.version))):
+        return
+    bound, reason = min(
+        (launch.fraction(FRACTION) or LARGEST_FRACTION, "each rank's share of its NUMA node"),
+        *_bounds(launch, host, scenario, nodes, _steady_available),
+    )
+    decision = Setting(FRACTION, _round_down(bound, 100 if bound >= 0.2 else 1000), reason)
+    unfixed = []
+    if resolve(launch, scenario).cache_bytes and not _fixed_cache_fits(
+        launch.apply([decision]), scenario
+    ):
+        reason = "the recipe's fixed cache size does not fit; the fraction sizes it instead"
+        unfixed = [variable(CPU_CACHE_GIB, None, reason), Setting(CACHE_BYTES, None, reason)]
+    # Headroom and round figures give way before a model is refused for want of them.
+    if (needed := _needed_fraction(launch.apply([decision, *unfixed]), scenario)) > decision.value:
+        most, _ = min(_bounds(launch, host, scenario, nodes, lambda node: node.available_bytes))
+        if (fraction := _round_down(min(needed, most), FINEST_STEPS)) > decision.value:
+            decision = Setting(FRACTION, fraction, "the model needs the headroom that is left")
+    yield decision
+    yield from unfixed
 
 
 def _steady_available(node: NumaNode) -> float:
@@ -26,31 +53,42 @@ def _steady_available(node: NumaNode) -> float:
     return node.memory_bytes * (1 - IDLE_SHARE - steps * OCCUPANCY_STEP)
 
 
-def memory(launch: Launch, host: Host, scenario: Scenario) -> Iterator[Setting]:
-    if not (nodes := Counter(rank_nodes(launch, host, scenario))):
-        return
+def _bounds(
+    launch: Launch,
+    host: Host,
+    scenario: Scenario,
+    nodes: Counter[NumaNode],
+    available: Callable[[NumaNode], float],
+) -> Iterator[tuple[float, str]]:
+    """The largest fraction that each node, and the cgroup, has room for."""
     effective = resolve(launch, scenario)
     front_end, step = front_end_bytes(launch, effective), step_bytes(scenario.model, effective)
-    bounds = [(launch.fraction(FRACTION) or LARGEST_FRACTION, "each rank's share of its NUMA node")]
     for node, ranks in nodes.items():
-        room = (_steady_available(node) - front_end / len(nodes)) / ranks - step
+        room = (available(node) - front_end / len(nodes)) / ranks - step
         is_busy = node.available_bytes < (1 - IDLE_SHARE) * node.memory_bytes
         others = "the front end and what else is running" if is_busy else "the front end"
-        bounds.append((room / visible_memory(node, host), f"leaves room on the node for {others}"))
+        yield room / visible_memory(node, host), f"leaves room on the node for {others}"
     if limit := host.memory_limit_bytes:
         room = LIMIT_SHARE * limit - front_end - step * nodes.total()
         seen = sum(visible_memory(node, host) * ranks for node, ranks in nodes.items())
         reason = f"{nodes.total()} rank(s) and the front end stay under the {gib(limit)} limit"
-        bounds.append((room / seen, reason))
-    bound, reason = min(bounds)
-    precision = 100 if bound >= 0.2 else 1000
-    fraction = max(math.floor(bound * precision + 1e-9), 1) / precision
-    decision = Setting(FRACTION, fraction, reason)
-    yield decision
-    if effective.cache_bytes and not _fixed_cache_fits(launch.apply([decision]), scenario):
-        reason = "the recipe's fixed cache size does not fit; the fraction sizes it instead"
-        yield variable(CPU_CACHE_GIB, None, reason)
-        yield Setting(CACHE_BYTES, None, reason)
+        yield room / seen, reason
+
+
+def _round_down(fraction: float, steps: int) -> float:
+    return max(math.floor(fraction * steps + 1e-9), 1) / steps
+
+
+def _needed_fraction(launch: Launch, scenario: Scenario) -> float:
+    """The fraction that surely holds the shortest context worth serving; 0 if none would help."""
+    effective = resolve(launch, scenario)
+    length = min(effective.max_model_len, scenario.workload.request_tokens or LEAST_CONTEXT)
+    is_fixed = launch.is_pinned(LENGTH) and launch.number(LENGTH)
+    found = try_estimate(launch if is_fixed else launch.what_if({LENGTH: length}), scenario)
+    if not found or effective.cache_bytes or found.holds_context:
+        return 0
+    missing = found.budget.uncertainty_bytes - found.spare_bytes
+    return math.ceil(1000 * (effective.fraction + missing / found.budget.total_bytes) + 1) / 1000
 
 
 def _fixed_cache_fits(launch: Launch, scenario: Scenario) -> bool:
