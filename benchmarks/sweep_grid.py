@@ -10,8 +10,8 @@ from dataclasses import replace
 from harness import ROOT, SMOLLM, drive, save, server_for
 
 from vllm_tune.catalogue.recipe import Recipe, Server
-from vllm_tune.deploy.inspect import inspect
-from vllm_tune.deploy.request import Changes, Target
+from vllm_tune.commands.inputs import Target
+from vllm_tune.commands.inspect import inspect
 from vllm_tune.engine.cpu_backend import RESERVED_CORES
 from vllm_tune.hardware.detect import detect_host
 from vllm_tune.measure.sweep.load import Measurement
@@ -45,7 +45,7 @@ def replay(start, rates):
     """The real search, in the real space, as far as that stays on the grid."""
     argv = (SMOLLM, *(f"--{key}={value}" for key, value in (FIXED | start).items()))
     target = Target(load_table("0.32.0"), detect_host(), workload=WORKLOAD)
-    subject = inspect(Recipe("", (Server(argv=argv, env=ENV),)), target, Changes())
+    subject = inspect(Recipe("", (Server(argv=argv, env=ENV),)), target)
     space = build_space(subject, ("runtime", "scheduler"), allow_lossy=False)
 
     def on_grid(candidate):

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 from support import SHARED
 
 from vllm_tune.cli.main import main
-from vllm_tune.deploy import gather
+from vllm_tune.commands import gather
 from vllm_tune.settings import release
 
 settings.register_profile(
@@ -39,6 +39,7 @@ class Result(NamedTuple):
 def isolated(request, tmp_path, tmp_path_factory, monkeypatch):
     """Each test runs in an empty folder, with no Hub and no vLLM of the machine's own."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("VLLM_TUNE_API_BASE", "http://127.0.0.1:9")  # never the public one
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setattr(release, "installed_metadata", lambda: None)
     gather._load.cache_clear()

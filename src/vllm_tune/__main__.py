@@ -1,5 +1,5 @@
 import sys
 
-from vllm_tune.cli.main import run_program
+from vllm_tune.cli.main import main
 
-sys.exit(run_program())
+sys.exit(main())

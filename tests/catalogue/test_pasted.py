@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 from support import read_config, sourced, write
 
 from vllm_tune.catalogue.command import read_command
+from vllm_tune.commands.inputs import Target
+from vllm_tune.commands.options import DeploymentOptions
+from vllm_tune.commands.planning import build_plan
 from vllm_tune.deploy.files import render_files
-from vllm_tune.deploy.plan import build_plan
-from vllm_tune.deploy.request import Changes, Target
 from vllm_tune.errors import TuneError
 from vllm_tune.settings.flags import load_table
 
@@ -74,5 +75,5 @@ def test_our_own_files_convert_to_the_same_settings(cli):
 def test_no_paste_crashes_the_reader(start, pieces):
     with contextlib.suppress(TuneError):
         recipe = read_command(start + "".join(map("".join, pieces)), "paste")
-        plan = build_plan(recipe, Target(load_table("0.36.0")), Changes())
+        plan = build_plan(recipe, Target(load_table("0.36.0")), DeploymentOptions())
         assert "config.yml" in render_files(plan, "")

@@ -6,8 +6,9 @@ from support import GIB, HYBRID, LLAMA_70B, llama, rendering
 
 from vllm_tune.catalogue.recipe import Document
 from vllm_tune.catalogue.rendering import read_rendering
-from vllm_tune.deploy.plan import build_plan
-from vllm_tune.deploy.request import Changes, Target
+from vllm_tune.commands.inputs import Target
+from vllm_tune.commands.options import DeploymentOptions
+from vllm_tune.commands.planning import build_plan
 from vllm_tune.errors import CannotRunError
 from vllm_tune.hardware.accelerators import parse_gpu_option
 from vllm_tune.hardware.host import Host, NumaNode
@@ -61,7 +62,7 @@ def hosts(draw):
 def planned(target, shape, words):
     recipe = read_rendering(Document(rendering(words, ""), "r"), "r")
     try:
-        plan = build_plan(recipe._replace(model_config=shape), target, Changes())
+        plan = build_plan(recipe._replace(model_config=shape), target, DeploymentOptions())
     except CannotRunError as error:
         event(error.code)
         return None

@@ -3,17 +3,16 @@
 import functools
 import os
 import posixpath
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Protocol
 
-from vllm_tune.catalogue.features import with_page
-from vllm_tune.catalogue.recipe import Document, Recipe
-from vllm_tune.catalogue.rendering import read_rendering
+from vllm_tune.catalogue.recipe import Document
 from vllm_tune.documents.text import as_mapping, parse_json, read_text
 from vllm_tune.errors import CannotRunError, TuneError
 
 PUBLIC_CATALOGUE = "https://recipes.vllm.ai"
 INDEX = "/models.json"
+MOST_CHOICES = 30
 
 
 class Choose(Protocol):
@@ -22,14 +21,23 @@ class Choose(Protocol):
     def __call__(self, what: str, choices: Sequence[str], given: str | None = None) -> str: ...
 
 
+def refuse_to_choose(what: str, choices: Sequence[str], given: str | None = None) -> str:
+    more = f", and {len(choices) - MOST_CHOICES} more" if len(choices) > MOST_CHOICES else ""
+    raise TuneError(
+        f"the catalogue has no {what} {given} here" if given else f"--{what} is missing",
+        f"Use --{what} with one of: {', '.join(choices[:MOST_CHOICES])}{more}.",
+    )
+
+
 def is_url(text: str) -> bool:
     return text.lower().startswith(("http://", "https://"))
 
 
 class Catalogue:
-    def __init__(self, base: str, note: Callable[[str], None]) -> None:
+    def __init__(self, base: str) -> None:
         self.base = base.removeprefix("file://")
-        self.note = note
+        # Which replies came from the cache, as the catalogue did not answer.
+        self.notes: list[str] = []
 
     def relative_path(self, link: str) -> str:
         """Where a link points within the catalogue, which it may not leave."""
@@ -44,7 +52,7 @@ class Catalogue:
         if is_url(self.base):
             from vllm_tune.catalogue.http import get_cached
 
-            return get_cached(f"{self.base.rstrip('/')}/{path}", self.note)
+            return get_cached(f"{self.base.rstrip('/')}/{path}", self.notes.append)
         file = os.path.join(self.base, path)
         if not os.path.realpath(file).startswith(os.path.join(os.path.realpath(self.base), "")):
             raise TuneError(f"{file} is a link out of the catalogue", "Check --api-base.")
@@ -70,17 +78,24 @@ class Catalogue:
             model: f"{model} {entry.text('title')} {entry.text('provider')}".lower()
             for model, entry in self.models.items()
         }
+        names = {model: model.rpartition("/")[2].lower() for model in self.models}
+        name = query.rpartition("/")[2].lower()
+
+        def distance(model: str) -> tuple[float, int]:
+            # The name decides, as people misremember the publisher more often.
+            return -difflib.SequenceMatcher(None, name, names[model]).ratio(), len(model)
+
         if matches := [m for m, label in labels.items() if all(word in label for word in words)]:
-            return matches
-        names = {(m if "/" in query else m.rpartition("/")[2]).lower(): m for m in self.models}
-        return [names[name] for name in difflib.get_close_matches(query.lower(), names, 8, 0.6)]
+            return sorted(matches, key=distance) if words else matches
+        close = set(difflib.get_close_matches(name, set(names.values()), 8, 0.6))
+        return sorted((model for model in names if names[model] in close), key=distance)
 
     def find_model(self, wanted: str | None, choose: Choose) -> str:
-        if wanted and (model := _match(wanted, list(self.models))):
+        if wanted and (model := match_id(wanted, self.models)):
             return model
         if not (matches := self.search(wanted or "")):
             raise TuneError(
-                f"--model {wanted} is not in the catalogue",
+                f"{wanted} is not in the catalogue, and its config.json could not be had",
                 "Try `vllm-tune recipes search`, or start from the bare model with --no-recipe.",
             )
         return choose("model", matches, wanted)
@@ -98,32 +113,8 @@ class Catalogue:
         """The recommended rendering for the first of `hardware` that the page offers."""
         by_hardware = recommended_command(page).section("by_hardware")
         offered = list(by_hardware.values)
-        chosen = next(filter(None, (_match(wanted, offered) for wanted in hardware)), None)
+        chosen = next(filter(None, (match_id(wanted, offered) for wanted in hardware)), None)
         return self.document(by_hardware.text(chosen or choose("hardware", offered, *hardware[:1])))
-
-    def resolve(
-        self,
-        model: str,
-        hardware: Sequence[str],
-        strategy: str | None,
-        features: Sequence[str],
-        choose: Choose,
-    ) -> Recipe:
-        page = self.page(model)
-        rendering = self.rendering(page, hardware, choose)
-        alternatives = rendering.section("alternatives")
-        strategies = [rendering.text("strategy"), *alternatives.values]
-        if strategy or not hardware:
-            picked = _match(strategy or "", strategies) or choose("strategy", strategies, strategy)
-            if picked != strategies[0]:
-                # An alternative leaves out the hardware's profile, which features need.
-                profile = {"hardware_profile": rendering.values.get("hardware_profile")}
-                other = self.document(alternatives.text(picked))
-                rendering = Document({**profile, **other.values}, other.name)
-        choices = {"model": model, **{key: rendering.text(key) for key in ("hardware", "strategy")}}
-        label = "{model} on {hardware}, {strategy}".format_map(choices)
-        recipe = with_page(read_rendering(rendering, label), page, rendering, features)
-        return recipe._replace(choices=choices, is_remote=True)
 
 
 def recommended_command(page: Document) -> Document:
@@ -136,7 +127,7 @@ def recommended_command(page: Document) -> Document:
     )
 
 
-def _match(wanted: str, ids: list[str]) -> str | None:
+def match_id(wanted: str, ids: Collection[str]) -> str | None:
     if wanted in ids:
         return wanted
     return next((known for known in ids if known.lower() == wanted.strip().lower()), None)

@@ -35,7 +35,7 @@ def mirror_files(
                 seen.update(new)
                 progress(len(files), len(seen))
     index = folder / INDEX.lstrip("/")
-    entries = Catalogue(str(folder), catalogue.note).models if os.path.exists(index) else {}
+    entries = Catalogue(str(folder)).models if os.path.exists(index) else {}
     entries |= {model: catalogue.models[model] for model in models}
     files[index] = json.dumps([entries[model].values for model in sorted(entries)], indent=2) + "\n"
     return files

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from vllm_tune.errors import TuneError
 from vllm_tune.formats.config_file import Entry
+from vllm_tune.formats.origins import Remark
+from vllm_tune.settings.launch import Origin
 
 
 class Server(NamedTuple):
@@ -18,6 +20,9 @@ class Server(NamedTuple):
     group: str = ""
     machine: str = "this machine"
     preloads: bool = False
+    # That of its values, but for those that a file of ours has a remark on.
+    origin: Origin = Origin.RECIPE
+    remarks: tuple[Remark, ...] = ()
 
 
 class Helper(NamedTuple):

@@ -8,6 +8,8 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import TextIO
 
+from vllm_tune.catalogue.client import MOST_CHOICES, refuse_to_choose
+from vllm_tune.documents.records import as_json
 from vllm_tune.errors import TuneError
 from vllm_tune.settings.placeholders import unmark
 
@@ -15,7 +17,6 @@ STYLES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "blue": 34,
 # Text from a recipe or a log must not drive the terminal.
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 WIDEST = 100
-LONGEST_MENU = 30
 
 
 def paint(text: str, style: str, stream: TextIO | None = None) -> str:
@@ -60,7 +61,7 @@ def report(error: TuneError) -> None:
 
 
 def print_json(document: object) -> None:
-    text = json.dumps(document, indent=2, default=str)
+    text = json.dumps(as_json(document), indent=2, default=str)
     print(re.sub(r"\\ufdd0(\w+)\\ufdd1", r"${\1}", text))
 
 
@@ -75,20 +76,16 @@ def table(rows: Sequence[Sequence[str]], indent: str = "  ") -> None:
 def choose(what: str, choices: Sequence[str], given: str | None = None) -> str:
     """A menu on a terminal; elsewhere, an error that lists the choices."""
     if not (sys.stdin.isatty() and sys.stderr.isatty()):
-        more = f", and {len(choices) - LONGEST_MENU} more" if len(choices) > LONGEST_MENU else ""
-        raise TuneError(
-            f"the catalogue has no {what} {given} here" if given else f"--{what} is missing",
-            f"Use --{what} with one of: {', '.join(choices[:LONGEST_MENU])}{more}.",
-        )
+        return refuse_to_choose(what, choices, given)
     shown = choices
     while True:
-        for number, choice in enumerate(shown[:LONGEST_MENU], 1):
+        for number, choice in enumerate(shown[:MOST_CHOICES], 1):
             print(f"{number:>3}. {plain(choice)}", file=sys.stderr)
-        narrow = f", or text to search all {len(choices)}" if len(choices) > LONGEST_MENU else ""
+        narrow = f", or text to search all {len(choices)}" if len(choices) > MOST_CHOICES else ""
         print(f"Which {what}? Type a number{narrow}: ", end="", file=sys.stderr, flush=True)
         if not (answer := sys.stdin.readline()):
             raise TuneError(f"no {what} was chosen", f"Name one with --{what}.")
-        if answer.strip().isdecimal() and 1 <= int(answer) <= min(len(shown), LONGEST_MENU):
+        if answer.strip().isdecimal() and 1 <= int(answer) <= min(len(shown), MOST_CHOICES):
             return shown[int(answer) - 1]
         shown = [
             choice for choice in choices if answer.strip().lower() in choice.lower()

@@ -23,7 +23,7 @@ from vllm_tune.units import format_ids, gib
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", metavar="FILE", help="save the facts for --host-file")
     parser.add_argument("--sysroot", metavar="DIR", default="/", help="read DIR/sys and DIR/proc")
-    options.add_options(parser, {"writing": (options.FORCE,)})
+    parser.add_argument("--force", action="store_true", help="overwrite a file that is not ours")
     options.add_format(parser)
 
 

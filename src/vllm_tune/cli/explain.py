@@ -7,79 +7,91 @@ examples:
 import argparse
 
 from vllm_tune.cli import console, options
-from vllm_tune.cli.explanation import full_report, known_facts, print_report
-from vllm_tune.cli.inputs import Inputs, changes
-from vllm_tune.deploy.inspect import inspect
-from vllm_tune.engine.defaults import SEQS, TOKENS
-from vllm_tune.engine.remedies import remedies
-from vllm_tune.errors import CannotEstimateError, UsageError
-from vllm_tune.hardware.accelerators import accelerator_of, platform_of
-from vllm_tune.rules.evaluation import Evaluation
-from vllm_tune.settings.ranks import local_ranks
+from vllm_tune.commands.explain import ExplainOptions, Explanation, explain
+from vllm_tune.commands.inputs import Inputs
+from vllm_tune.settings.launch import show
+from vllm_tune.units import gib
 
-USAGE = "%(prog)s [SOURCE | --model ID] [options]"
-NO_ESTIMATE = "Start vLLM with `max-model-len: auto`, then run `vllm-tune doctor --log`."
+USAGE = "%(prog)s [SOURCE] [options]"
+BAR_WIDTH = 60
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", nargs="?", metavar="SOURCE", help=options.SOURCE_HELP)
-    groups = {"recipe": options.RECIPE, "target": options.TARGET, "workload": options.WORKLOAD}
-    options.add_options(parser, {**groups, "what if": options.CHANGES})
-    parser.add_argument("--process", metavar="NAME", help="which one, if the recipe has several")
+    options.add_options(parser, ExplainOptions.declared())
     options.add_format(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    evaluation = _subject(args)
-    if not (found := evaluation.estimate):
-        assert evaluation.gap
-        raise _refusal(evaluation.gap, evaluation)
-    findings = list(evaluation.findings)
-    fixes = (
-        remedies(evaluation.launch, evaluation.scenario, found, evaluation.scenario.variants)
-        if found.failure
-        else []
-    )
-    report = full_report(evaluation, found, findings, fixes)
+    report = explain(options.read(ExplainOptions, args), Inputs(console.choose))
+    for text in report.notes:
+        console.note(text)
     if args.format == "json":
         console.print_json(report)
     else:
-        print_report(report, evaluation, found, findings, fixes)
-    return 0 if report["fits"] else 3
+        console.say(f"{report.title}, {report.layout}, vLLM {report.vllm_version}")
+        _print_memory(report)
+        _print_verdict(report)
+        _print_settings(report)
+    return 3 if report.fits is False else 0
 
 
-def _refusal(error: CannotEstimateError, evaluation: Evaluation) -> CannotEstimateError:
-    """The defaults do not depend on the memory model, so they are still worth telling."""
-    known = known_facts(evaluation)
-    defaults = (
-        f"It would run with {SEQS} {known['max_num_seqs']} and {TOKENS} "
-        f"{known['max_num_batched_tokens']}."
+def _print_memory(report: Explanation) -> None:
+    overhead = report.activation_bytes + report.runtime_bytes + report.graph_bytes
+    cache = max(report.kv_cache_bytes, 0)
+    unused = max(report.total_bytes - report.weights_bytes - overhead - cache, 0)
+    detail = f"activations {gib(report.activation_bytes)}, graphs {gib(report.graph_bytes)}"
+    parts = [
+        ("#", "blue", "weights", report.weights_bytes, ""),
+        ("+", "yellow", "overhead", overhead, detail if report.activation_bytes else ""),
+        ("=", "green", "KV cache", cache, f"{report.kv_cache_blocks:,} blocks"),
+        (".", "dim", "left free", unused, ""),
+    ]
+    whole = sum(part[3] for part in parts)
+    bar = (
+        console.paint(mark * round(BAR_WIDTH * size / whole), style)
+        for mark, style, _, size, _ in parts
     )
-    refusal = CannotEstimateError(
-        f"cannot estimate: {error.cause}",
-        f"{error.next_step or NO_ESTIMATE} {defaults}",
-        "cannot-estimate",
+    console.say(f"\nMemory of each rank, predicted, of {gib(report.total_bytes)}:")
+    print(f"  [{''.join(bar)}]")
+    console.table(
+        [(f"{mark} {name}", gib(size).rjust(11), text) for mark, _, name, size, text in parts]
     )
-    refusal.partial_result = {"fits": None, "kv_cache_tokens": None, **known}
-    return refusal
 
 
-def _subject(args: argparse.Namespace) -> Evaluation:
-    inputs = Inputs()
-    target = inputs.target(args)
-    recipe = inputs.recipe(args, target)
-    servers = {server.name: server for server in recipe.servers}
-    if args.process and args.process not in servers:
-        raise UsageError(f"there is no process {args.process}", f"Use {', '.join(servers)}.")
-    server = servers.get(args.process)
-    if not target.has_hardware:
-        if gpu := accelerator_of(recipe.hardware):
-            blind = inspect(recipe, target._replace(model_config=None), changes(args), server)
-            target = target._replace(gpus=(gpu,) * local_ranks(blind.launch))
-        elif platform_of(recipe.hardware) == "cpu":
-            target = inputs.target(argparse.Namespace(**{**vars(args), "detect_hardware": True}))
-        else:
-            raise UsageError(
-                "explain needs a target", "Add --gpu NAME, --detect-hardware or --host-file."
-            )
-    return inspect(recipe, target, changes(args), server)
+def _print_verdict(report: Explanation) -> None:
+    style = "red" if report.fits is False else "green" if report.verdict == "fits" else "yellow"
+    spare = f"{gib(abs(report.spare_bytes))} {'to spare' if report.spare_bytes >= 0 else 'short'}"
+    detail = f"cache {spare}, give or take {gib(report.uncertainty_bytes)}"
+    if report.verdict == "refused" or (report.fits is False and report.spare_bytes >= 0):
+        detail = "vLLM would not serve this; the errors below say why"
+    print(f"\n{console.paint(report.verdict.capitalize(), style)}: {detail}.")
+    if report.kv_cache_tokens and report.verdict != "refused":
+        console.say(
+            f"  {report.kv_cache_tokens:,} KV tokens; maximum concurrency for "
+            f"{report.max_model_len:,} tokens per request: {report.max_concurrency:.2f}x"
+        )
+    if (load := report.workload).requests_at_once is not None:
+        console.say(
+            f"  {load.requests_at_once:,} requests of {load.request_tokens:,} tokens fit at once; "
+            f"a prompt takes {load.prefill_steps_under_load} step(s)."
+        )
+    for gap in report.unmodelled:
+        console.say(f"  not evaluated: {gap}", "    ")
+    for finding in report.findings:
+        is_listed = finding.severity == "error" and report.fixes
+        advice = "" if is_listed else finding.fix
+        console.say(f"  {finding.severity}: {finding.message}. {advice}".rstrip(), "    ")
+    if report.fixes:
+        console.say("\nNearest fixes:")
+        for fix in report.fixes:
+            console.say(f"  {fix}", "    ")
+
+
+def _print_settings(report: Explanation) -> None:
+    console.say("\nEffective settings (* from the config or --set; the rest are vLLM's defaults):")
+    cells = [
+        f"{key} {show(value)}{'' if origin == 'default' else '*'}"
+        for key, (value, origin) in report.settings.items()
+    ]
+    console.table(list(zip(cells[: len(cells) // 2], cells[len(cells) // 2 :], strict=True)))
+    console.say(f"\n{report.basis}.", "")

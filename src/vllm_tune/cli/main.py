@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import gc
 import importlib
 import io
 import os
@@ -75,11 +74,3 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-
-
-def run_program() -> int:
-    """The process's entry point. A run makes few cycles, so collecting them is mostly waste."""
-    gc.set_threshold(200_000)
-    status = main()
-    gc.freeze()  # spares the collection at exit
-    return status

@@ -14,6 +14,8 @@ from vllm_tune.catalogue.client import Catalogue
 from vllm_tune.catalogue.features import feature_names
 from vllm_tune.catalogue.recipe import Document
 from vllm_tune.cli import console, options
+from vllm_tune.commands.inputs import Inputs
+from vllm_tune.commands.options import API_BASE_HELP
 from vllm_tune.errors import TuneError, UnreachableError
 from vllm_tune.formats.writer import locked, write_all
 
@@ -36,13 +38,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
     mirror.add_argument("models", nargs="+", metavar="MODEL")
     mirror.add_argument("-o", "--output", metavar="DIR", required=True, help="the mirror's folder")
     for action, own_parser in zip(summaries, parsers, strict=True):
-        options.add_options(own_parser, {"catalogue": (options.API_BASE,)})
+        own_parser.add_argument("--api-base", metavar="URL_OR_DIR", help=API_BASE_HELP)
         options.add_format(own_parser)
         own_parser.set_defaults(action=action)
 
 
 def run(args: argparse.Namespace) -> int:
-    args.action(args, Catalogue(args.api_base, console.note))
+    catalogue = Inputs().catalogue(args.api_base)
+    args.action(args, catalogue)
+    for text in catalogue.notes:
+        console.note(text)
     return 0
 
 

@@ -1,82 +1,47 @@
 """What a conversion changed, and what the result is predicted to hold."""
 
-import shlex
-from typing import Any
-
 from vllm_tune.cli import console
-from vllm_tune.cli.deployments import Deployment
-from vllm_tune.deploy.plan import Plan, Process
+from vllm_tune.commands.convert import Conversion
 from vllm_tune.settings.launch import Origin, show
 
 
-def as_json(deployment: Deployment) -> dict[str, Any]:
-    plan = deployment.plan
-    return {
-        "recipe": plan.recipe.label,
-        "vllm_version": plan.table.label,
-        "files": list(map(str, deployment.files)),
-        "processes": list(map(_process_json, plan.processes)),
-        "findings": [finding._asdict() for finding in plan.findings],
-        "notes": plan.notes,
-    }
-
-
-def _process_json(process: Process) -> dict[str, Any]:
-    found = process.evaluation.estimate
-    return {
-        "name": process.server.name,
-        "config": process.launch.flags,
-        "env": process.launch.env,
-        "changes": [
-            {"key": d.key, "value": d.value, "origin": d.origin.label, "reason": d.reason}
-            for d in process.launch.decisions.values()
-        ],
-        "predicted": found
-        and {"kv_cache_tokens": found.kv_cache_tokens, "max_concurrency": found.max_concurrency},
-    }
-
-
-def print_notes(plan: Plan, prefix: str = "") -> None:
-    for text in plan.notes:
+def print_notes(result: Conversion, prefix: str = "") -> None:
+    for text in result.notes:
         console.note(prefix + text)
-    for finding in plan.findings:
+    for finding in result.findings:
         text = f"{prefix}{finding.message}. {finding.fix} [{finding.code}]"
         console.labelled(finding.severity, "yellow", text)
-    length = plan.processes[0].launch.decisions.get("max-model-len")
-    if length and length.origin is Origin.POLICY:
-        text = f"max-model-len is {length.value:,}, {length.reason}. vLLM refuses longer requests."
-        console.labelled("warning", "yellow", prefix + text)
+    for key, value, origin, reason in result.processes[0].changes:
+        if (key, origin) == ("max-model-len", Origin.POLICY.label):
+            text = f"{key} is {value:,}, {reason}. vLLM refuses longer requests."
+            console.labelled("warning", "yellow", prefix + text)
 
 
-def print_summary(deployment: Deployment, was_written: bool) -> None:
-    plan = deployment.plan
-    print(console.paint(console.plain(f"{plan.recipe.label}, for vLLM {plan.table.label}"), "bold"))
+def print_summary(result: Conversion) -> None:
+    print(console.paint(console.plain(f"{result.title}, for vLLM {result.vllm_version}"), "bold"))
     rows = {
-        (d.key, "removed" if d.value is None else _short(show(d.value)), d.reason): None
-        for process in plan.processes
-        for d in process.launch.decisions.values()
+        (key, "removed" if value is None else _short(show(value)), reason): None
+        for process in result.processes
+        for key, value, _, reason in process.changes
     }
     if rows:
         console.table(list(rows))
-    if found := plan.processes[0].evaluation.estimate:
-        each = " a replica" if found.effective.layout.dp > 1 else ""
-        if found.cache.groups:
-            console.say(
-                f"Predicted: {found.kv_cache_tokens:,} KV tokens{each}, "
-                f"{found.max_concurrency:.2f} requests of {found.effective.max_model_len:,} tokens."
-            )
-    verb = "Wrote" if was_written else "Unchanged:"
-    if not plan.is_single:
-        folders = dict.fromkeys(
-            name.split("/")[0] + ("/" if "/" in name else "") for name in deployment.paths
+    first = result.processes[0]
+    if (found := first.predicted) and found.kv_cache_tokens:
+        each = " a replica" if first.config.get("data-parallel-size", 1) != 1 else ""
+        console.say(
+            f"Predicted: {found.kv_cache_tokens:,} KV tokens{each}, "
+            f"{found.max_concurrency:.2f} requests of {found.max_model_len:,} tokens."
         )
-        console.say(f"{verb} {', '.join(folders)} in {deployment.folder}")
-        console.say(f"Next: see {deployment.paths['README.md']} for what runs where.")
+    verb = "Wrote" if result.drift else "Unchanged:"
+    if result.start:
+        console.say(f"{verb} {', '.join(map(str, result.files))}")
+        console.say(f"Next: {result.start}")
         return
-    console.say(f"{verb} {', '.join(map(str, deployment.files))}")
-    paths = {name: shlex.quote(str(path)) for name, path in deployment.paths.items()}
-    start = f"source {paths['env.sh']} && vllm serve --config {paths['config.yml']}"
-    console.say(f"Next: {'sh ' + paths['serve.sh'] if 'serve.sh' in paths else start}")
+    inside = (path.relative_to(result.folder).parts for path in result.files)
+    names = dict.fromkeys(f"{name}/" if rest else name for name, *rest in inside)
+    console.say(f"{verb} {', '.join(names)} in {result.folder}")
+    console.say(f"Next: see {result.folder / 'README.md'} for what runs where.")
 
 
 def _short(text: str, most: int = 24) -> str:

@@ -17,9 +17,10 @@ from typing import Any
 
 from vllm_tune.catalogue.sources import read_source
 from vllm_tune.cli import console, options
-from vllm_tune.cli.inputs import Inputs
-from vllm_tune.deploy.inspect import inspect
-from vllm_tune.deploy.request import Changes
+from vllm_tune.commands.inputs import Inputs
+from vllm_tune.commands.inspect import inspect
+from vllm_tune.commands.option import duration
+from vllm_tune.commands.options import FORCE_HELP, TargetOptions
 from vllm_tune.documents.text import read_text
 from vllm_tune.errors import TuneError, UsageError
 from vllm_tune.formats.config_yml import launch_flags
@@ -45,7 +46,7 @@ INPUT_ATTEMPTS = 2
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("config", metavar="CONFIG", help="a config.yml; the env.sh beside it is used too")
-    add("--budget", type=options.duration, default=1800, metavar="TIME", help="default: 30m")
+    add("--budget", type=duration, default=1800, metavar="TIME", help="default: 30m")
     add("--stage", action="append", choices=(*STAGES, "all"), metavar="STAGE",
         help=f"{', '.join(STAGES)} or all (default: all but context)")  # fmt: skip
     add(
@@ -55,7 +56,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--allow-lossy", action="store_true", help="also try knobs that can change output quality")
     add("--vllm", metavar="PATH", default="vllm", help="the vLLM executable")
-    add("--timeout", type=options.duration, default=1200, metavar="TIME",
+    add("--timeout", type=duration, default=1200, metavar="TIME",
         help="when a start or a load counts as hung (default: 20m)")  # fmt: skip
     add("--dry-run", action="store_true", help="show the plan, and start nothing")
     add(
@@ -64,8 +65,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="for the journal and report (default: sweep/ beside CONFIG)",
     )
-    groups = {"target": options.TARGET, "workload": options.WORKLOAD, "writing": (options.FORCE,)}
-    options.add_options(parser, groups)
+    add("--force", action="store_true", help=FORCE_HELP)
+    options.add_options(parser, TargetOptions.declared())
     options.add_format(parser)
 
 
@@ -115,14 +116,16 @@ def _subject(args: argparse.Namespace, vllm: str | None) -> Evaluation:
         raise TuneError(f"{args.config} is not a file", "Make one with `vllm-tune convert`.")
     metadata = metadata_beside(vllm) if vllm else None
     args.vllm_version = args.vllm_version or (metadata and version_of(metadata))
-    args.detect_hardware |= not (args.host_file or args.gpu)  # the servers run here
-    target = Inputs().target(args)
+    args.detect_hardware = args.detect_hardware or not (
+        args.host_file or args.gpu
+    )  # the servers run here
+    target = Inputs().target(options.read(TargetOptions, args))
     if not target.workload.in_flight:
         raise UsageError("a sweep needs a load", "Add --concurrency N or --target-qps RATE.")
     recipe = read_source(args.config, (), console.note)
     for text in recipe.notes:
         console.note(text)
-    evaluation = inspect(recipe, target, Changes())
+    evaluation = inspect(recipe, target)
     launch = evaluation.launch
     if (
         len(recipe.servers) > 1

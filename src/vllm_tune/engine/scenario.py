@@ -52,6 +52,13 @@ class Scenario:
         return CannotEstimateError("no target was named", f"Add {TARGET_OPTIONS}.")
 
     @property
+    def hardware_name(self) -> str:
+        if not self.gpus and (host := self.host):
+            return f"{len(host.allowed_cores)} cores of {host.cpu_model or host.architecture}"
+        count = f"{len(self.gpus)} x " if len(self.gpus) > 1 else ""
+        return count + self.gpus[0].name if self.gpus else "unknown hardware"
+
+    @property
     def cpu_host(self) -> Host | None:
         """The host, if the model will run on its CPUs."""
         return self.host if self.platform == "cpu" else None
@@ -73,4 +80,7 @@ class Scenario:
         listed = [i.strip() for i in launch.env.get("CUDA_VISIBLE_DEVICES", "").split(",")]
         if not all(map(str.isdecimal, listed)):
             return self.gpus
+        if not self.host or self.gpus != self.host.accelerators or len(listed) == len(self.gpus):
+            # The target is the GPUs that the user has, whatever their numbers in the machine.
+            return self.gpus[: len(listed)]
         return tuple(self.gpus[int(index)] for index in listed if int(index) < len(self.gpus))

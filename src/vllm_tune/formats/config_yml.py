@@ -19,6 +19,7 @@ def comment(text: str) -> str:
 def explanation(decision: Setting, given: Launch) -> str:
     """The origin and reason of a value that is not the recipe's."""
     before = (given.env if decision.is_variable else given.flags).get(decision.key)
+    before = decision.was if before in (None, decision.value) else before
     was = ""
     if before is not None and before != decision.value and len(show(before)) <= 40:
         was = f" (was {show(before)})"

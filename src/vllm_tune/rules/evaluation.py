@@ -25,9 +25,11 @@ class Evaluation:
 
     launch: Launch
     scenario: Scenario
+    # What was found while reading the launch, such as a trap of YAML.
+    misread: tuple[Finding, ...] = ()
 
     def changed(self, settings: Iterable[Setting]) -> "Evaluation":
-        return Evaluation(self.launch.apply(settings), self.scenario)
+        return Evaluation(self.launch.apply(settings), self.scenario, self.misread)
 
     @cached_property
     def _memory(self) -> "Estimate | CannotEstimateError":
@@ -59,13 +61,17 @@ class Evaluation:
     @cached_property
     def unmodelled(self) -> tuple[str, ...]:
         """What bears on the fit and was not evaluated."""
-        return (self.gap.cause,) if self.gap else ()
+        if self.gap:
+            return (self.gap.cause,)
+        from vllm_tune.engine.unmodelled import unmodelled
+
+        return tuple(unmodelled(self.launch, self.scenario))
 
     @cached_property
     def findings(self) -> tuple[Finding, ...]:
         from vllm_tune.rules.run import run_rules
 
-        return tuple(run_rules(self))
+        return (*self.misread, *run_rules(self))
 
     @property
     def errors(self) -> list[Finding]:
@@ -77,5 +83,5 @@ class Evaluation:
         return False if self.errors else None if self.unmodelled else True
 
 
-def evaluate(launch: Launch, scenario: Scenario) -> Evaluation:
-    return Evaluation(launch, scenario)
+def evaluate(launch: Launch, scenario: Scenario, misread: Iterable[Finding] = ()) -> Evaluation:
+    return Evaluation(launch, scenario, tuple(misread))

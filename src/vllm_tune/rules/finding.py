@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
+from vllm_tune.settings.launch import Change
 from vllm_tune.settings.placeholders import unmark
 from vllm_tune.settings.secrets import redact
 
@@ -18,6 +19,7 @@ class Finding(NamedTuple):
     fix: str
     path: str | None = None
     line: int | None = None
+    change: Change | None = None
 
 
 class Problem(NamedTuple):
@@ -28,6 +30,8 @@ class Problem(NamedTuple):
     fix: str
     severity: Severity | None = None
     line: int | None = None
+    # Settings that may mend it. They are shown only once an evaluation says that they do.
+    change: Change | None = None
 
 
 class Rule(NamedTuple):
@@ -57,7 +61,15 @@ class RuleSet(Generic[Checked]):
             for problem in rule.find(evaluation):
                 message, fix = (redact(unmark(text)) for text in (problem.message, problem.fix))
                 severity = problem.severity or rule.severity
-                yield Finding(rule.code, severity, problem.key, message, fix, line=problem.line)
+                yield Finding(
+                    rule.code,
+                    severity,
+                    problem.key,
+                    message,
+                    fix,
+                    line=problem.line,
+                    change=problem.change,
+                )
 
 
 def errors(findings: Iterable[Finding]) -> list[Finding]:

@@ -45,6 +45,8 @@ class Setting(NamedTuple):
     origin: Origin = Origin.POLICY
     is_variable: bool = False
     place: Place | None = None
+    # In a file of ours that is read again: what the source had, as it is typed.
+    was: str | None = None
 
     def option(self) -> str:
         """The command-line option that makes the same change."""
@@ -74,6 +76,9 @@ class Change(NamedTuple):
     @classmethod
     def of(cls, flags: Mapping[str, Value], reason: str = "", is_lossy: bool = False) -> "Change":
         return cls(tuple(Setting(*flag) for flag in flags.items()), reason, is_lossy)
+
+    def __hash__(self) -> int:
+        return hash(self.options())  # a value may be a mapping
 
     def made_by(self, origin: Origin) -> list[Setting]:
         return [s._replace(origin=origin, reason=s.reason or self.reason) for s in self.settings]

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from vllm_tune.catalogue.command import read_command
 from vllm_tune.catalogue.recipe import Recipe
-from vllm_tune.deploy.request import Target
+from vllm_tune.commands.inputs import Target
 from vllm_tune.documents.text import beside, decode, read_bytes, read_text
 from vllm_tune.engine.scenario import Scenario
 from vllm_tune.errors import TuneError
@@ -76,7 +76,7 @@ def check_config(path: str, target: Target) -> list[Finding]:
 def _check_settings(launch: Launch, target: Target) -> Iterator[Finding]:
     scenario = Scenario(target.table)
     if target.has_hardware or target.model_config or target.workload:
-        from vllm_tune.deploy.gather import gather
+        from vllm_tune.commands.gather import gather
 
         scenario = gather(launch, Recipe("", ()), target)
     yield from Evaluation(launch, scenario).findings

@@ -6,7 +6,7 @@ import json
 
 from vllm_tune.catalogue import bundled
 from vllm_tune.catalogue.recipe import Recipe
-from vllm_tune.deploy.request import Target
+from vllm_tune.commands.inputs import Target
 from vllm_tune.engine.scenario import GPU_PLATFORMS, Scenario
 from vllm_tune.errors import CannotEstimateError, CannotRunError
 from vllm_tune.hardware.accelerators import accelerator_of, platform_of

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from vllm_tune.cli.deployments import Deployment
+from vllm_tune.commands.deployments import Deployment
 from vllm_tune.errors import TuneError
 from vllm_tune.formats.compare import Change, compare, options_to_keep
 from vllm_tune.formats.writer import locked, write_all
@@ -18,7 +18,7 @@ def pending_changes(deployments: Sequence[Deployment]) -> list[tuple[Deployment,
 
 def save(
     deployments: Sequence[Deployment], force: bool, also: Mapping[Path, str] = {}
-) -> list[Change]:
+) -> list[tuple[Deployment, Change]]:
     """Returns what changed on disk. `also` is written with the rest, unchecked."""
     with locked(path for deployment in deployments for path in deployment.paths.values()):
         pending = pending_changes(deployments)
@@ -30,7 +30,7 @@ def save(
         stale = {id(deployment): deployment for deployment, _ in pending}.values()
         files = {path: text for deployment in stale for path, text in deployment.files.items()}
         write_all({**files, **{change.path: change.new for _, change in pending}, **also})
-    return [change for _, change in pending]
+    return pending
 
 
 def _refusal(deployment: Deployment, change: Change) -> str:

@@ -1,0 +1,184 @@
+"""Recipe in, files out."""
+
+import json
+import os
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from vllm_tune.commands.deployments import Deployment, plan_deployment, render_deployment
+from vllm_tune.commands.inputs import Inputs
+from vllm_tune.commands.option import switch
+from vllm_tune.commands.options import FORCE_HELP, AnyPath, DeploymentOptions, writing
+from vllm_tune.commands.planning import describe
+from vllm_tune.commands.saving import pending_changes, save
+from vllm_tune.deploy.files import CONFIG, ENV, SERVE
+from vllm_tune.deploy.plan import Process
+from vllm_tune.errors import CannotRunError, TuneError, UsageError
+from vllm_tune.formats.writer import write_all
+from vllm_tune.rules.finding import Finding
+from vllm_tune.settings.launch import Value
+from vllm_tune.settings.placeholders import map_text, unmark
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class ConvertOptions(DeploymentOptions):
+    force: bool = writing("", FORCE_HELP, switch, False)
+    check: bool = writing("", "write nothing; exit 1 on drift", switch, False)
+    validation_result_out: AnyPath | None = writing("FILE", "write READY, SKIP or ERROR")
+
+
+class Decision(NamedTuple):
+    key: str
+    # None for a setting that was removed.
+    value: Value
+    origin: str
+    reason: str
+
+
+class Prediction(NamedTuple):
+    """Of one replica."""
+
+    kv_cache_tokens: int
+    max_concurrency: float
+    max_model_len: int
+
+
+class ProcessSummary(NamedTuple):
+    name: str
+    config: Mapping[str, Value]
+    env: Mapping[str, str]
+    changes: tuple[Decision, ...]
+    predicted: Prediction | None
+    fits: bool | None
+    unmodelled: tuple[str, ...]
+
+
+class Drift(NamedTuple):
+    """A file that differed from what the options give."""
+
+    path: Path
+    diff: str
+    is_removed: bool
+
+
+class Conversion(NamedTuple):
+    recipe: str
+    # The model on its target, or the recipe if there is no target.
+    title: str
+    vllm_version: str
+    folder: Path
+    files: tuple[Path, ...]
+    processes: tuple[ProcessSummary, ...]
+    findings: tuple[Finding, ...]
+    notes: tuple[str, ...]
+    # The shell command that starts it; None for several processes, which have a README.md.
+    start: str | None
+    drift: tuple[Drift, ...] = ()
+
+
+def convert(options: ConvertOptions, inputs: Inputs | None = None) -> Conversion:
+    """Write a launch's config.yml and env.sh, fitted to the target if one is named."""
+    (conversion,) = convert_all(options, inputs or Inputs())
+    return conversion
+
+
+def convert_all(
+    options: ConvertOptions, inputs: Inputs, manifest: str | None = None
+) -> list[Conversion]:
+    try:
+        deployments = (
+            _from_manifest(manifest, options, inputs) if manifest else [_one(options, inputs)]
+        )
+        ready = _validation_result(options, "READY")
+        if options.check:
+            pending = pending_changes(deployments)
+            write_all(ready)
+        else:
+            pending = save(deployments, options.force, ready)
+    except TuneError as error:
+        if error.code != "path-clash":
+            status = "SKIP" if isinstance(error, CannotRunError) else "ERROR"
+            code = error.code.upper().replace("-", "_")
+            write_all(_validation_result(options, status, code, error.cause))
+        raise
+    drift: dict[int, list[Drift]] = {id(deployment): [] for deployment in deployments}
+    for deployment, change in pending:
+        is_new = change.old is None and not options.check  # its diff would be the whole file
+        diff = "" if is_new else change.diff()
+        drift[id(deployment)].append(Drift(change.path, diff, change.new is None))
+    return [summarise(d)._replace(drift=tuple(drift[id(d)])) for d in deployments]
+
+
+def _one(options: ConvertOptions, inputs: Inputs) -> Deployment:
+    deployment = render_deployment(plan_deployment(options, inputs), options)
+    result = options.validation_result_out
+    taken = map(os.path.realpath, [*deployment.files, options.source or ""])
+    if result and os.path.realpath(result) in taken:
+        raise UsageError(
+            f"--validation-result-out {result} is also an input or an output",
+            "Give it a path of its own.",
+            "path-clash",
+        )
+    return deployment
+
+
+def _from_manifest(path: str, options: ConvertOptions, inputs: Inputs) -> list[Deployment]:
+    from vllm_tune.commands.manifest import OPTIONS, build_manifest
+
+    if stray := next((option for option, _ in options.given() if option.field in OPTIONS), None):
+        raise UsageError(f"{stray.name} does not go with --manifest", "Put it under `defaults:`.")
+    return build_manifest(path, inputs)
+
+
+def _validation_result(
+    options: ConvertOptions, status: str, code: str | None = None, reason: str | None = None
+) -> dict[Path, str]:
+    """The upstream converter's validation result, if one was asked for."""
+    result = {"schema_version": 1, "status": status, "reason_code": code, "reason": reason}
+    path = options.validation_result_out
+    return {Path(path): json.dumps(result, indent=2) + "\n"} if path else {}
+
+
+def summarise(deployment: Deployment) -> Conversion:
+    plan = deployment.plan
+    return Conversion(
+        recipe=plan.recipe.label,
+        title=unmark(describe(plan.processes[0].evaluation, plan.recipe)),
+        vllm_version=plan.table.label,
+        folder=deployment.folder,
+        files=tuple(deployment.files),
+        processes=tuple(map(_summarise_process, plan.processes)),
+        findings=plan.findings,
+        notes=tuple(map(unmark, plan.notes)),
+        start=_start_command(deployment.paths) if plan.is_single else None,
+    )
+
+
+def _summarise_process(process: Process) -> ProcessSummary:
+    launch, evaluation = process.launch, process.evaluation
+    decisions = launch.decisions.values()
+    predicted = None
+    if found := evaluation.estimate:
+        length = found.effective.max_model_len
+        predicted = Prediction(found.kv_cache_tokens, found.max_concurrency, length)
+    return ProcessSummary(
+        name=process.server.name,
+        config=map_text(unmark, dict(launch.flags)),
+        env=map_text(unmark, dict(launch.env)),
+        changes=tuple(
+            Decision(d.key, map_text(unmark, d.value), d.origin.label, d.reason) for d in decisions
+        ),
+        predicted=predicted,
+        fits=evaluation.fits,
+        unmodelled=evaluation.unmodelled,
+    )
+
+
+def _start_command(paths: Mapping[str, Path]) -> str:
+    quoted = {name: shlex.quote(str(path)) for name, path in paths.items()}
+    if SERVE in quoted:
+        return f"sh {quoted[SERVE]}"
+    return f"source {quoted[ENV]} && vllm serve --config {quoted[CONFIG]}"

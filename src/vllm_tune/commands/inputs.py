@@ -1,0 +1,110 @@
+"""From options to the target and the recipe that they name."""
+
+import functools
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from vllm_tune.catalogue.client import PUBLIC_CATALOGUE, Catalogue, Choose, refuse_to_choose
+from vllm_tune.catalogue.recipe import Recipe
+from vllm_tune.catalogue.selection import Selection, resolve
+from vllm_tune.commands.options import API_BASE_VARIABLE, SourceOptions, TargetOptions
+from vllm_tune.errors import UsageError
+from vllm_tune.hardware.accelerators import hardware_ids, parse_gpu_option
+from vllm_tune.hardware.host import Accelerator, Host
+from vllm_tune.settings.flags import FlagTable, load_table
+from vllm_tune.workload import Workload
+
+
+class Target(NamedTuple):
+    """A scenario before its model is known."""
+
+    table: FlagTable
+    host: Host | None = None
+    gpus: tuple[Accelerator, ...] = ()
+    model_config: str | None = None
+    workload: Workload = Workload()
+    # Whether the Hub may be asked for a model's config.
+    online: bool = True
+
+    @property
+    def has_hardware(self) -> bool:
+        return bool(self.host or self.gpus)
+
+    @property
+    def is_blank(self) -> bool:
+        return not (self.has_hardware or self.model_config or self.workload)
+
+    @property
+    def accelerators(self) -> tuple[Accelerator, ...]:
+        return self.gpus or (self.host.accelerators if self.host else ())
+
+
+class Inputs:
+    """Reads each host, catalogue and recipe once, however many deployments share it."""
+
+    def __init__(self, choose: Choose = refuse_to_choose) -> None:
+        self.choose = choose
+        self.host = functools.cache(_host)
+        self._catalogue = functools.cache(Catalogue)
+        self._recipe = functools.lru_cache(maxsize=512)(self._resolve)
+
+    def target(self, options: TargetOptions, online: bool = True) -> Target:
+        if options.detect_hardware and options.host_file:
+            raise UsageError(
+                "--detect-hardware and --host-file name two hosts", "Give one of them."
+            )
+        has_host = options.detect_hardware or options.host_file
+        return Target(
+            table=load_table(options.vllm_version),
+            host=self.host(_text(options.host_file)) if has_host else None,
+            gpus=parse_gpu_option(options.gpu) if options.gpu else (),
+            model_config=_text(options.model_config),
+            workload=_workload(options),
+            online=online,
+        )
+
+    def catalogue(self, api_base: str | None) -> Catalogue:
+        return self._catalogue(api_base or os.getenv(API_BASE_VARIABLE) or PUBLIC_CATALOGUE)
+
+    def recipe(self, options: SourceOptions, target: Target) -> Recipe:
+        gpus = target.accelerators
+        nearest: Sequence[str] = hardware_ids(target.host, gpus) if target.has_hardware else ()
+        selection = Selection(
+            source=_text(options.source),
+            model=options.model,
+            hardware=options.hardware,
+            nearest_hardware=tuple(nearest),
+            devices=len(gpus),
+            strategy=options.strategy,
+            features=tuple(options.feature),
+            no_recipe=options.no_recipe,
+            has_model_config=bool(options.model_config),
+        )
+        recipe = self._recipe(selection, _text(options.api_base))
+        return recipe._replace(hardware=options.hardware.lower()) if options.hardware else recipe
+
+    def _resolve(self, selection: Selection, api_base: str | None) -> Recipe:
+        catalogue = self.catalogue(api_base)
+        recipe = resolve(selection, catalogue, self.choose)
+        return recipe._replace(notes=(*catalogue.notes, *recipe.notes))
+
+
+def _text(path: object) -> str | None:
+    return None if path is None else str(path)
+
+
+def _workload(options: TargetOptions) -> Workload:
+    stated = (pair for pair in options.given() if pair[0].field in Workload._fields)
+    return Workload(**{option.field: value for option, value in stated})
+
+
+def _host(host_file: str | None) -> Host:
+    """The saved host, else this one. Both readers load libraries that nothing else needs."""
+    if host_file:
+        from vllm_tune.hardware.host_file import read_host_file
+
+        return read_host_file(host_file)
+    from vllm_tune.hardware.detect import detect_host
+
+    return detect_host()
