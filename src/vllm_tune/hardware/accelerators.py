@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,9 @@ CPU_HARDWARE = ("xeon6", "xeon5", "cpu")
 # Whose recipes to refit for a GPU that has none of its own.
 NEAREST_HARDWARE = {"cuda": ("h100", "h200"), "rocm": ("mi300x",), "xpu": ("arc_pro_b70",)}
 MAX_DEVICES = 1024
+MIG_NAME = re.compile(
+    r"(?P<card>[\w -]{0,40}?)[-_:/ ]?(mig[-_:/ ]?)?(?P<profile>\dg\.\d+gb)(:(?P<count>.*))?"
+)
 
 
 @functools.cache
@@ -21,11 +25,15 @@ def rows() -> dict[str, dict[str, Any]]:
     return dict(json.loads(Path(__file__).with_name("accelerators.json").read_bytes()))
 
 
+def whole_device_ids() -> list[str]:
+    return list(rows())
+
+
 def pci_rows() -> dict[str, str]:
     return {pci: row_id for row_id, row in rows().items() for pci in row.get("pci", ())}
 
 
-def _squash(name: str) -> str:
+def squash(name: str) -> str:
     return re.sub(r"[^a-z0-9]", "", name.lower())
 
 
@@ -38,7 +46,7 @@ def _split_count(text: str) -> tuple[str, str]:
 
 def _find(name: str) -> str | None:
     for row_id, row in rows().items():
-        if _squash(name) in map(_squash, (row_id, *row.get("aliases", ()))):
+        if squash(name) in map(squash, (row_id, *row.get("aliases", ()))):
             return row_id
     return None
 
@@ -55,11 +63,37 @@ def named_accelerator(row_id: str) -> Accelerator:
     )
 
 
+def _mig_instance(name: str, profile: str) -> Accelerator:
+    """With no card named, the first that has the profile."""
+    cards = [_find(name)] if name else list(rows())
+    if cards in (["a100-80"], ["a100-80-pcie"]):  # the profile tells the two sizes apart
+        cards = ["a100-80", "a100-40"]
+    for row_id in filter(None, cards):
+        if size_gib := rows()[row_id].get("mig", {}).get(profile):
+            card = named_accelerator(row_id)
+            return replace(
+                card,
+                name=f"{card.name} MIG {profile}",
+                memory_bytes=round(size_gib * GIB),
+                is_mig=True,
+            )
+    known = (f"{id_} has {', '.join(row['mig'])}" for id_, row in rows().items() if "mig" in row)
+    raise UsageError(f"we know no MIG profile {profile} of {name or 'any GPU'}", "; ".join(known))
+
+
 def parse_gpu_option(text: str) -> tuple[Accelerator, ...]:
+    if mig := MIG_NAME.fullmatch(text.strip().lower()):
+        if mig["count"] not in (None, "1"):
+            raise UsageError(
+                f"--gpu {text} asks for several MIG instances, and a server can use only one",
+                "Plan for one, and run a server on each.",
+            )
+        return (_mig_instance(mig["card"], mig["profile"]),)
     name, count = _split_count(text)
     if not (row_id := _find(name)):
         raise UsageError(
-            f"--gpu {text} is not an accelerator we know", f"Use: {', '.join(rows())}."
+            f"--gpu {text} is not an accelerator we know",
+            f"Use {', '.join(rows())}, or a MIG profile such as h100-3g.40gb.",
         )
     if not count.isdecimal() or not 1 <= int(count) <= MAX_DEVICES:
         raise UsageError(f"--gpu {text} has no valid count", f"Write it like {row_id}:4.")
@@ -67,13 +101,13 @@ def parse_gpu_option(text: str) -> tuple[Accelerator, ...]:
 
 
 def identify(device_name: str, memory_bytes: int) -> str:
-    """The row for a detected device; among namesakes, the one nearest in size."""
-    sizes = {
-        row_id: abs(row["memory_gib"] * GIB - memory_bytes)
-        for row_id, row in rows().items()
-        if re.search(rf"\b{row.get('match', row['name'].split(' ', 1)[1])}\b", device_name, re.I)
-    }
-    return min(sizes, key=sizes.__getitem__, default="")
+    """The row for a detected card: the most specific name, and of those the nearest in size."""
+    ranked = {}
+    for row_id, row in rows().items():
+        pattern = row.get("match", row["name"].split(" ", 1)[1])
+        if re.search(rf"\b{pattern}\b", device_name, re.IGNORECASE):
+            ranked[row_id] = (-len(pattern), abs(row["memory_gib"] * GIB - memory_bytes))
+    return min(ranked, key=ranked.__getitem__, default="")
 
 
 def accelerator_of(hardware_id: str) -> Accelerator | None:

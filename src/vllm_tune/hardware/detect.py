@@ -22,6 +22,14 @@ INSTRUCTION_SETS = {
     "amx_fp16": "amx_fp16",
     "bf16": "arm_bf16",
 }
+# An Arm core gives a part number in place of a name.
+ARM_PARTS = {
+    "0xd0c": "Neoverse-N1",
+    "0xd49": "Neoverse-N2",
+    "0xd40": "Neoverse-V1",
+    "0xd4f": "Neoverse-V2",
+    "0xd84": "Neoverse-V3",
+}
 # Favoured cores of one type differ by a few percent; another type differs by a quarter.
 EFFICIENCY_CAPACITY = 0.85
 RECLAIMABLE = ("MemFree", "Active(file)", "Inactive(file)", "SReclaimable")
@@ -64,7 +72,8 @@ def _from_sysfs(root: Sysroot, online: tuple[int, ...]) -> Host:
     total, available = _memory(root.meminfo("proc/meminfo"))
     limit = cgroups.memory_limit(root)
     cpuinfo = root.text("proc/cpuinfo")
-    model = _field(cpuinfo, "model name") or _field(cpuinfo, "cpu")
+    model = ARM_PARTS.get(_field(cpuinfo, "CPU part")) or _field(cpuinfo, "model name")
+    model = model or _field(cpuinfo, "cpu")
     features = (_field(cpuinfo, "flags") or _field(cpuinfo, "Features")).split()
     found = tuple(name for flag, name in INSTRUCTION_SETS.items() if flag in features)
     return Host(

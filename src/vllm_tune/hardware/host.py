@@ -64,6 +64,8 @@ class Host:
     smt_siblings: tuple[tuple[int, ...], ...] = ()
     efficiency_cpus: tuple[int, ...] = ()
     accelerators: tuple[Accelerator, ...] = ()
+    # What all the allowed cores read from memory together, if `detect --calibrate` measured it.
+    memory_read_gb_s: float | None = None
 
     @functools.cached_property
     def memory_nodes(self) -> tuple[NumaNode, ...]:
@@ -90,6 +92,11 @@ class Host:
 
     def cores_of(self, node: NumaNode) -> list[int]:
         return sorted(self.allowed_cores.intersection(node.cpus))
+
+    def socket_of(self, node: NumaNode) -> int:
+        """The kernel numbers the nodes that have CPUs socket by socket."""
+        nodes = [other.id for other in self.numa_nodes if other.cpus]
+        return nodes.index(node.id) * self.sockets // len(nodes) if node.id in nodes else 0
 
     @property
     def is_throttled(self) -> bool:

@@ -1,15 +1,17 @@
 """Save a host's facts as JSON, and read them back."""
 
 import dataclasses
-import types
-import typing
 from typing import Any
 
 from vllm_tune.documents.text import check_format_version, read_json
 from vllm_tune.errors import TuneError
 from vllm_tune.hardware.host import Host
+from vllm_tune.units import parse_ids
 
 FORMAT_VERSION = 1
+# Each takes a list, or the kernel's spelling: "0-31,64-95".
+ID_LISTS = ("allowed_cpus", "allowed_nodes", "efficiency_cpus", "smt_siblings", "cpus")
+LARGEST_NUMBER = 1 << 63
 
 
 def to_document(host: Host) -> dict[str, Any]:
@@ -17,38 +19,36 @@ def to_document(host: Host) -> dict[str, Any]:
 
 
 def read_host_file(path: str) -> Host:
+    import msgspec
+
     document = read_json(path)
     check_format_version(document, FORMAT_VERSION, path)
     try:
-        host: Host = _build(Host, document, "")
+        host = msgspec.convert(_spelt_out(document, "the host"), Host)
         if not host.allowed_cpus:
             raise ValueError("allowed_cpus is empty")
-    except ValueError as error:
+    except (ValueError, msgspec.ValidationError) as error:
         raise TuneError(
             f"{path} is not a host file: {error}", "Make one with `vllm-tune detect -o FILE`."
         ) from None
     return host
 
 
-def _build(kind: Any, value: Any, where: str) -> Any:
-    """`value` as the annotated type `kind`."""
-    origin, members = typing.get_origin(kind), typing.get_args(kind)
-    if origin is types.UnionType:
-        return None if value is None else _build(members[0], value, where)
-    if origin is tuple and isinstance(value, list):
-        return tuple(_build(members[0], item, where) for item in value)
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
-        # A hand-written node that gives no occupancy is idle.
-        value = {"available_bytes": value.get("memory_bytes", 0), **value}
-        fields = dataclasses.fields(kind)
-        for field in fields:
-            if field.name not in value and field.default is dataclasses.MISSING:
-                raise ValueError(f"it has no {field.name}")
-        given = (field for field in fields if field.name in value)
-        return kind(**{f.name: _build(f.type, value[f.name], f.name) for f in given})
-    if kind in (int, float) and type(value) is not bool and isinstance(value, int | float):
-        if 0 <= value < 1 << 63 and kind(value) == value:
-            return kind(value)
-    elif kind in (str, bool) and isinstance(value, kind):
-        return value
-    raise ValueError(f"{where} has a value of the wrong kind")
+def _spelt_out(value: Any, key: str) -> Any:
+    """Expand the shorthand of a hand-written file."""
+    if isinstance(value, dict):
+        # A host or node that gives no occupancy is idle.
+        idle = {"available_bytes": value.get("memory_bytes", 0)}
+        return {name: _spelt_out(item, name) for name, item in (idle | value).items()}
+    if isinstance(value, list):
+        return [_spelt_out(item, key) for item in value]
+    if isinstance(value, str) and key in ID_LISTS:
+        try:
+            return parse_ids(value)
+        except ValueError:
+            raise ValueError(f'{key} is not a list of ids like "0-31,64"') from None
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        if not 0 <= value < LARGEST_NUMBER:
+            raise ValueError(f"{key} is out of range")
+        return int(value) if value == int(value) else float(value)
+    return value
