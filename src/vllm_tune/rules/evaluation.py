@@ -13,6 +13,7 @@ from vllm_tune.settings.launch import Launch, Setting
 if TYPE_CHECKING:
     from vllm_tune.engine.defaults import Effective
     from vllm_tune.engine.estimate import Estimate
+    from vllm_tune.engine.speed.performance import Performance
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,27 @@ class Evaluation:
     def gap(self) -> CannotEstimateError | None:
         """Why there is no estimate."""
         return self._memory if isinstance(self._memory, CannotEstimateError) else None
+
+    @cached_property
+    def _speed(self) -> "Performance | CannotEstimateError | None":
+        if not (self.scenario.workload and self.estimate):
+            return self.gap
+        from vllm_tune.engine.speed.predict import predict
+
+        try:
+            return predict(self.launch, self.scenario, self.estimate)
+        except CannotEstimateError as error:
+            return error
+
+    @property
+    def performance(self) -> "Performance | None":
+        """What the workload is predicted to get; None without a workload or a figure."""
+        return None if isinstance(self._speed, CannotEstimateError) else self._speed
+
+    @property
+    def speed_gap(self) -> CannotEstimateError | None:
+        """Why there is no figure."""
+        return self._speed if isinstance(self._speed, CannotEstimateError) else None
 
     @cached_property
     def effective(self) -> "Effective":

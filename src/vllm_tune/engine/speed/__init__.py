@@ -1,0 +1,1 @@
+"""A model of time: what one step costs, and what vLLM's scheduler makes of a workload."""

@@ -1,0 +1,142 @@
+"""From a simulation to the figures of the real load."""
+
+import bisect
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from vllm_tune.engine.speed.performance import Latency, Limit
+from vllm_tune.engine.speed.simulation import Simulation
+from vllm_tune.engine.speed.step import Parts
+
+# A queue binds when it holds this share of the requests, and an API server when it is this busy.
+QUEUE_SHARE, BUSY_SHARE = 0.15, 0.9
+PREEMPTIONS_PER_REQUEST = 0.02
+SAMPLED_STEPS = 16
+
+
+class Figures(NamedTuple):
+    """Of one replica."""
+
+    requests_per_s: float
+    ttft_ms: Latency
+    tpot_ms: Latency
+    itl_ms: Latency
+    limit: Limit
+    running: float
+    waiting: float
+    preemptions_per_request: float
+    step_shares: dict[str, float]
+
+
+def latency(samples: Iterable[tuple[float, float]]) -> Latency:
+    """From seconds, each with its weight."""
+    ordered = sorted(samples)
+    below = list(itertools.accumulate(weight for _, weight in ordered))
+    if not below or not below[-1]:
+        return Latency(0.0, 0.0, 0.0)
+    mean = sum(seconds * weight for seconds, weight in ordered) / below[-1]
+    p50, p99 = (ordered[bisect.bisect_left(below, q * below[-1])][0] for q in (0.5, 0.99))
+    return Latency(1e3 * mean, 1e3 * p50, 1e3 * p99)
+
+
+def _chunk_gaps(simulation: Simulation) -> Iterator[tuple[float, float]]:
+    size, held, held_s = simulation.replica.front_end.chunk_steps, 0, 0.0
+    for batch, steps, _, gap_s in simulation.runs:
+        if held and held + steps >= size:
+            yield held_s + (size - held) * gap_s, batch.decoders
+            steps, held, held_s = steps - (size - held), 0, 0.0
+        whole, rest = divmod(steps, size)
+        if whole:
+            yield size * gap_s, whole * batch.decoders
+        held, held_s = held + rest, held_s + rest * gap_s
+
+
+def _step_shares(simulation: Simulation) -> Parts:
+    """From the steps that were running at evenly spaced moments."""
+    ends = list(itertools.accumulate(run[2] for run in simulation.runs))
+    moments = (ends[-1] * (index + 0.5) / SAMPLED_STEPS for index in range(SAMPLED_STEPS))
+    batches = (simulation.runs[bisect.bisect_left(ends, moment)][0] for moment in moments)
+    steps = map(simulation.replica.cost.parts, batches)
+    shares = [[part / sum(parts) for part in parts] for parts in steps]
+    return Parts(*(sum(column) / SAMPLED_STEPS for column in zip(*shares, strict=True)))
+
+
+def _limit(simulation: Simulation, figures: Figures, shares: Parts) -> Limit:
+    replica = simulation.replica
+    request_s = replica.front_end.request_s + replica.front_end.output_s * replica.decode_steps
+    if figures.requests_per_s * request_s >= BUSY_SHARE:
+        return Limit.FRONT_END
+    if figures.preemptions_per_request > PREEMPTIONS_PER_REQUEST:
+        return Limit.CACHE
+    hardware = {
+        Limit.BANDWIDTH: shares.weight_reads + shares.cache_reads,
+        Limit.COMPUTE: shares.matrix_arithmetic + shares.attention_arithmetic,
+        Limit.LINKS: shares.collectives,
+        Limit.OVERHEAD: shares.overhead,
+    }
+    busiest = max(hardware, key=hardware.__getitem__)
+    if figures.waiting < QUEUE_SHARE * (figures.running + figures.waiting) or not simulation.queued:
+        return busiest
+    why = max(simulation.queued, key=simulation.queued.__getitem__)
+    # Steps that are full of arithmetic would gain nothing from being larger.
+    return busiest if why is Limit.BUDGET and hardware[Limit.COMPUTE] > 0.75 else why
+
+
+def figures_of(simulation: Simulation, users: float = 0, requests: float = 0) -> Figures:
+    """`users` and `requests` are the real load's, which the simulation may have cut short."""
+    replica, traffic, done = simulation.replica, simulation.traffic, simulation.done
+    scale, elapsed_s = traffic.scale, simulation.now_s - simulation.first_s
+    running = scale.weight * simulation.running_s / elapsed_s
+    waiting = scale.weight * sum(simulation.queued.values()) / elapsed_s
+    # The users left out would only have queued.
+    left_out = max(users - scale.weight * traffic.users, 0) if traffic.users < math.inf else 0
+    longer = 1 + left_out / waiting if left_out > scale.weight and waiting else 1
+    weights, rate = _weights_and_rate(simulation, users, requests)
+
+    # Waits that a crowd causes shrink with the simulated crowd. A prompt's own steps do not.
+    is_crowd = traffic.is_finite or not traffic.requests_per_s
+    stretch = scale.shortening * longer - 1 if is_crowd else 0
+    ttfts, tpots = [], []
+    for request, weight in zip(done, weights, strict=True):
+        ttft_s = request.first_s - request.sent_s
+        served_s = request.first_s - request.ready_s - request.queued_s
+        ttft_s += stretch * max(ttft_s - 2 * served_s, 0) + replica.front_end.transit_s
+        ttfts.append((ttft_s, weight))
+        if request.steps:
+            tokens = request.steps * replica.limits.stride
+            tpots.append(((request.last_s - request.first_s) / tokens, weight))
+    shares = _step_shares(simulation)
+    preemptions = simulation.scheduler.preemptions - simulation.preemptions_before
+    figures = Figures(
+        requests_per_s=rate,
+        ttft_ms=latency(ttfts),
+        tpot_ms=latency(tpots),
+        itl_ms=latency(_chunk_gaps(simulation)),
+        limit=Limit.OVERHEAD,
+        running=running,
+        waiting=waiting * longer,
+        preemptions_per_request=preemptions / (simulation.sent - traffic.counted.start),
+        step_shares=shares._asdict(),
+    )
+    return figures._replace(limit=_limit(simulation, figures, shares))
+
+
+def _weights_and_rate(
+    simulation: Simulation, users: float, requests: float
+) -> tuple[list[float], float]:
+    """How many requests each simulated one counts for, and the real requests a second."""
+    traffic, done = simulation.traffic, simulation.done
+    cohort, transit_s = traffic.scale.cohort, simulation.replica.front_end.transit_s
+    if traffic.requests_per_s and not traffic.is_finite:
+        return [1.0] * len(done), traffic.requests_per_s * cohort
+    later = [r.last_s - r.sent_s + transit_s for r in done if r.number >= traffic.users]
+    if not traffic.is_finite:  # by Little's law
+        return [1.0] * len(done), cohort * traffic.users * len(later) / sum(later)
+    duration_s, extra = simulation.delivered_s + transit_s, 0.0
+    if later and not traffic.requests_per_s:  # the rounds left out are like the later ones
+        extra = max(requests / users * traffic.users - len(done), 0)
+        duration_s += extra * sum(later) / len(later) / traffic.users
+    weights = [1 + extra / len(later) if r.number >= traffic.users else 1.0 for r in done]
+    return weights, cohort * (len(done) + extra) / duration_s

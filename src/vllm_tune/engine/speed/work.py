@@ -1,0 +1,108 @@
+"""What a token asks of one rank on its way through every layer."""
+
+import functools
+from collections import Counter
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from vllm_tune.models.shape import Attention, Format, ModelShape, Quantization, Recurrent
+
+# Sparse attention reads an index of every token, and this many tokens in full.
+SPARSE_TOKENS = 2048
+# For a prompt, MLA expands its latent to heads of this width: keys of 192 and values of 128.
+EXPANDED_WIDTH = 320
+# A chunked scan's arithmetic for each element of the state.
+SCAN_FLOPS = 8
+UNLIMITED = 1 << 40
+
+
+class Reach(NamedTuple):
+    """The layers that look back equally far, and their cost for each token that they see."""
+
+    window: int
+    elements: float
+    decode_flops: float
+    prompt_flops: float
+
+
+class Work(NamedTuple):
+    # Parameters by how they are stored; None is the model's dtype.
+    dense: Mapping[Format | None, float]
+    # Every expert of this rank, as if they were not shared with other replicas.
+    experts: Mapping[Format | None, float]
+    head: float
+    reaches: tuple[Reach, ...]
+    state_bytes: float
+    scan_flops: float
+    layers: int
+    expert_layers: int
+    recurrent_layers: int
+    quantized_layers: int
+    # Each mixer and each feed-forward block ends in an all-reduce.
+    blocks: int
+
+
+def _reaches(model: ModelShape, cache: Attention, tp: int) -> list[Reach]:
+    flops = 2 * model.attention_heads / tp
+    window = cache.window // 2 if cache.kind == "chunked" else cache.window or UNLIMITED
+    elements = max(cache.kv_heads // tp, 1) * cache.width
+    if not cache.is_latent:
+        return [Reach(window, elements, flops * cache.width, flops * cache.width)]
+    absorbed = 2 * flops * cache.width
+    if not cache.index_bytes:
+        return [Reach(window, elements, absorbed, flops * EXPANDED_WIDTH)]
+    # Every rank scores the whole index, in 8 bits, with about half as many heads.
+    scoring = model.attention_heads * cache.index_bytes / 2
+    return [
+        Reach(min(SPARSE_TOKENS, window), elements, absorbed, absorbed),
+        Reach(window, cache.index_bytes / 2, scoring, scoring),
+    ]
+
+
+def _attention(model: ModelShape, layers: range, tp: int) -> tuple[Reach, ...]:
+    # A layer without a cache of its own reads an earlier one's, or sees the whole prompt.
+    width = 2 * model.head_size * (2 if model.is_bidirectional else 1)
+    latest = [Attention("full", model.kv_heads, width)]
+    counts: Counter[Attention] = Counter()
+    for layer in (model.layers[index] for index in layers):
+        if "attention" in layer.parameters:
+            latest = [cache for cache in layer.caches if isinstance(cache, Attention)] or latest
+            counts.update(latest)
+    return tuple(
+        Reach(reach.window, *(count * cost for cost in reach[1:]))
+        for cache, count in counts.items()
+        for reach in _reaches(model, cache, tp)
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def work_of(model: ModelShape, quantization: Quantization | None, tp: int, layers: range) -> Work:
+    shares = {"latent": 1, "router": 1, "key_value": 1 / min(tp, model.kv_heads or tp)}
+    dense: dict[Format | None, float] = {}
+    experts: dict[Format | None, float] = {}
+    quantized = set()
+    for index in layers:
+        for part, count in model.layers[index].parameters.items():
+            stored = quantization.format_of(index, part) if quantization else None
+            sums = experts if part == "experts" else dense
+            sums[stored] = sums.get(stored, 0) + count * shares.get(part, 1 / tp)
+            if stored and part != "experts":
+                quantized.add(index)
+    chosen = [model.layers[index] for index in layers]
+    states = [cache for layer in chosen for cache in layer.caches if isinstance(cache, Recurrent)]
+    ends_a_block = ({"attention", "recurrent"}, {"mlp", "experts"})
+    return Work(
+        dense=dense,
+        experts=experts,
+        head=0 if model.is_pooling else model.vocab_size * model.hidden_size / tp,
+        reaches=_attention(model, layers, tp),
+        state_bytes=sum(s.state_elements * (4 if s.state_is_float32 else 2) for s in states) / tp,
+        scan_flops=SCAN_FLOPS * sum(state.state_elements for state in states) / tp,
+        layers=len(layers),
+        expert_layers=sum("experts" in layer.parameters for layer in chosen),
+        recurrent_layers=len(states),
+        quantized_layers=len(quantized),
+        blocks=sum(
+            not parts.isdisjoint(layer.parameters) for layer in chosen for parts in ends_a_block
+        ),
+    )
