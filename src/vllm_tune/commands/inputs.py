@@ -9,6 +9,7 @@ from vllm_tune.catalogue.client import PUBLIC_CATALOGUE, Catalogue, Choose, refu
 from vllm_tune.catalogue.recipe import Recipe
 from vllm_tune.catalogue.selection import Selection, resolve
 from vllm_tune.commands.options import API_BASE_VARIABLE, SourceOptions, TargetOptions
+from vllm_tune.commands.workload_file import read_workload
 from vllm_tune.errors import UsageError
 from vllm_tune.hardware.accelerators import hardware_ids, parse_gpu_option
 from vllm_tune.hardware.host import Accelerator, Host
@@ -95,8 +96,13 @@ def _text(path: object) -> str | None:
 
 
 def _workload(options: TargetOptions) -> Workload:
-    stated = (pair for pair in options.given() if pair[0].field in Workload._fields)
-    return Workload(**{option.field: value for option, value in stated})
+    stated = options.stated_workload()
+    if not options.workload:
+        return stated
+    saved = read_workload(str(options.workload))
+    if stated.concurrency or stated.target_qps:  # either one says how much load there is
+        saved = saved._replace(concurrency=None, target_qps=None)
+    return saved._replace(**{k: v for k, v in stated._asdict().items() if v is not None})
 
 
 def _host(host_file: str | None) -> Host:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vllm_tune.commands.option import Options, among, assignments, group, number, several, switch
+from vllm_tune.workload import Workload
 
 AnyPath = str | os.PathLike[str]
 API_BASE_VARIABLE = "VLLM_TUNE_API_BASE"
@@ -14,7 +15,7 @@ FORCE_HELP = "overwrite files that were edited, or are not ours"
 PROCESS_HELP = "which one, if the recipe has several"
 MOST_TOKENS, MOST_USERS, MOST_REQUESTS, MOST_MS = 10_000_000, 1_000_000, 10**9, 10**9
 
-recipe, target, workload = map(group, ("recipe", "target", "workload"))
+recipe, target, load = map(group, ("recipe", "target", "workload"))
 changes, tuning, files, writing = map(group, ("changes", "tuning", "output", "writing"))
 tokens, milliseconds = number(int, MOST_TOKENS), number(float, MOST_MS)
 
@@ -32,23 +33,28 @@ class TargetOptions(Options):
     vllm_version: str | None = target(
         "V", "default: the installed one, else the newest known; `installed` asks it for its flags")
 
-    input_tokens: int | None = workload("N", "mean prompt length", tokens)
-    output_tokens: int | None = workload("N", "mean answer length", tokens)
-    concurrency: int | None = workload(
+    input_tokens: int | None = load("N", "mean prompt length", tokens)
+    output_tokens: int | None = load("N", "mean answer length", tokens)
+    concurrency: int | None = load(
         "N", "users, each sending when its last reply ends", number(int, MOST_USERS))
-    ttft_sla_ms: float | None = workload("MS", "p99 time to the first token", milliseconds)
-    tpot_sla_ms: float | None = workload("MS", "p99 time per output token", milliseconds)
-    itl_sla_ms: float | None = workload("MS", "p99 gap between tokens", milliseconds)
-    target_qps: float | None = workload(
+    ttft_sla_ms: float | None = load("MS", "p99 time to the first token", milliseconds)
+    tpot_sla_ms: float | None = load("MS", "p99 time per output token", milliseconds)
+    itl_sla_ms: float | None = load("MS", "p99 gap between tokens", milliseconds)
+    target_qps: float | None = load(
         "RATE", "requests a second, arriving at random", number(float, MOST_USERS))
-    requests: int | None = workload(
+    requests: int | None = load(
         "N", "a finite run, as `vllm bench serve` makes it", number(int, MOST_REQUESTS))
-    length_spread: float | None = workload(
+    length_spread: float | None = load(
         "F", "lengths are uniform within this share of their means", number(float, 1, -1e-9))
-    shared_prefix_tokens: int | None = workload(
+    shared_prefix_tokens: int | None = load(
         "N", "tokens that every prompt shares", number(int, MOST_TOKENS, -1))
-    acceptance_rate: float | None = workload(
+    acceptance_rate: float | None = load(
         "F", "the share of drafted tokens that are accepted", number(float, 1, -1e-9))
+    workload: AnyPath | None = load(
+        "FILE", "these options from a file, such as `doctor --workload-out` writes", is_path=True)
+
+    def stated_workload(self) -> Workload:
+        return Workload(**{field: getattr(self, field) for field in Workload._fields})
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
