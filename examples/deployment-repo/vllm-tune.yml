@@ -12,6 +12,7 @@ deployments:
     concurrency: 32
     feature: [tool_calling]
     emit: [kubernetes]
+    replicas: 2
     set:
       served-model-name: chat
       api-key: $VLLM_API_KEY

@@ -1,17 +1,27 @@
+import json
 import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 import yaml
-from support import MULTI_NODE, PREFILL_DECODE, host_file, pod, read_config, rendering, write
+from emitted import container, objects, pod_spec
+from support import (
+    MULTI_NODE,
+    PREFILL_DECODE,
+    host_file,
+    llama,
+    model_folder,
+    pod,
+    read_config,
+    rendering,
+    sourced,
+    sysroot,
+    web_server,
+    write,
+)
 
-
-def objects():
-    return {
-        (o["kind"], o["metadata"]["name"]): o
-        for o in yaml.safe_load_all(Path("kubernetes.yml").read_text())
-    }
+from vllm_tune.deploy.kubernetes.bind_ranks import shell_lines
 
 
 def env_of(template):
@@ -28,9 +38,9 @@ def test_a_gpu_server(cli):
     )
     cli(command)
     template = objects()["Deployment", "vllm-server"]["spec"]["template"]
-    (container,) = template["spec"]["containers"]
-    assert container["image"] == "vllm/vllm-openai:v0.36.0"
-    assert container["resources"]["limits"] == {"nvidia.com/gpu": 2}
+    (server,) = template["spec"]["containers"]
+    assert server["image"] == "vllm/vllm-openai:v0.36.0"
+    assert server["resources"]["limits"] == {"nvidia.com/gpu": 2}
     assert env_of(template)["VLLM_API_KEY"]["secretKeyRef"]["optional"] is False
     assert template["spec"]["enableServiceLinks"] is False
     assert (
@@ -43,19 +53,173 @@ def test_a_gpu_server(cli):
     )
 
 
-@pytest.mark.parametrize("files", [{}, pod(64, 16)], ids=["bare", "pod"])
-def test_a_cpu_pods_limit_is_the_one_that_was_planned_for(cli, files):
+def test_a_cpu_pod_keeps_the_limits_of_its_host_file(cli):
     cli(
         "convert llama-3.1-8b-xeon6 --emit kubernetes --name a --host-file",
-        host_file(nodes=1, files=files),
+        host_file(nodes=1, files=pod(64, 6)),
     )
-    resources = objects()["Deployment", "a"]["spec"]["template"]["spec"]["containers"][0][
-        "resources"
+    limits = {"cpu": "6000m", "memory": "65536Mi"}
+    assert container()["resources"] == {"requests": limits, "limits": limits}
+    assert read_config()["gpu-memory-utilization"] * 64 < 62
+
+
+def test_a_small_model_asks_for_little_of_a_large_machine(cli):
+    cli("convert smollm2-cpu --emit kubernetes --name a --host-file", host_file(cores=43))
+    limits = container()["resources"]["limits"]
+    assert int(limits["cpu"].removesuffix("m")) <= 16_000
+    assert int(limits["memory"].removesuffix("Mi")) <= 16 * 1024
+    assert "cpu-cpuid.AMXBF16" in str(pod_spec()["affinity"])
+
+
+@pytest.mark.parametrize(
+    "options", ["--set tp=2", "--set tp=2 --env VLLM_CPU_OMP_THREADS_BIND=8-14|16-22"]
+)
+def test_a_pod_is_given_no_core_ids(cli, options):
+    command = f"convert llama-3.1-8b-xeon6 --emit kubernetes --name a {options} --host-file"
+    assert cli(command, host_file(cpuless=[0])).status == 0
+    files = objects()["ConfigMap", "a"]["data"]
+    assert "THREADS_BIND" not in files["env.sh"] and "MEMORY_NODES" not in files["env.sh"]
+    assert "bind_ranks.py" in files["serve.sh"]
+
+
+@pytest.mark.parametrize(
+    ("cpus", "requested", "ranks", "binding", "nodes"),
+    [
+        ("16-31,64-79", 32, 2, "16,17,18,19,20,21,22|24,25,26,27,28,29,30", "2,3"),
+        ("40-47,88-95", 16, 2, "40,41,42,43|44,45,46,47", "5,5"),
+        ("0-95", 32, 2, "8,9,10,11,12,13,14|16,17,18,19,20,21,22", "1,2"),
+        ("0-95", 16, 1, "nobind", "1"),
+    ],
+    ids=["its own nodes", "one node", "shared, past a busy node", "shared, one rank"],
+)
+def test_a_pod_binds_to_the_cores_that_it_finds(cpus, requested, ranks, binding, nodes):
+    files = {
+        "proc/self/status": f"Cpus_allowed_list:\t{cpus}\nMems_allowed_list:\t0-5\n",
+        "sys/devices/system/node/node0/meminfo": "MemTotal: 134217728 kB\nAnonPages: 9 kB",
+    }
+    lines = shell_lines(ranks, 7, requested, Path(sysroot("root", files=files)))
+    env = sourced(write("bound.sh", f"taskset() {{ :; }}\n{lines}"))
+    assert (env["VLLM_CPU_OMP_THREADS_BIND"], env["CPU_VISIBLE_MEMORY_NODES"]) == (binding, nodes)
+
+
+def test_the_all_reduce_has_room_in_shared_memory(cli):
+    host = host_file(nodes=2, cores=192)
+    sizes = []
+    for layout in ("tp=1 --set dp=2", "tp=2"):
+        cli(f"convert llama-3.1-8b-xeon6 --emit compose --name a --host-file {host} --set {layout}")
+        sizes.append(int(read_config("compose.yml")["services"]["a"]["shm_size"].removesuffix("g")))
+    assert (sizes[1] - sizes[0]) * 1024 >= 4 * 2 * 191
+
+
+def test_the_allowed_memory_nodes_survive(cli):
+    status = {"proc/self/status": "Cpus_allowed_list:\t24-47\nMems_allowed_list:\t3-5\n"}
+    command = f"convert llama-3.1-8b-xeon6 --name a --host-file {host_file(files=status)} --emit"
+    cli(command, "compose")
+    service = read_config("compose.yml")["services"]["a"]
+    assert (service["cpuset"], service["environment"]["CPU_VISIBLE_MEMORY_NODES"]) == (
+        "24-47",
+        "3,4,5",
+    )
+    cli(command, "systemd")
+    assert "AllowedCPUs=24-47\nAllowedMemoryNodes=3-5\n" in Path("a.service").read_text()
+
+
+def test_replicas_roll_one_at_a_time_and_share_their_weights(cli):
+    result = cli("convert qwen3-8b-h100 --gpu h100 --emit kubernetes --name a --replicas 3")
+    spec = objects()["Deployment", "a"]["spec"]
+    assert (spec["replicas"], spec["strategy"]["rollingUpdate"]["maxUnavailable"]) == (3, 1)
+    assert objects()["PodDisruptionBudget", "a"]["spec"]["maxUnavailable"] == 1
+    assert objects()["PersistentVolumeClaim", "a-shared-cache"]["spec"]["accessModes"] == [
+        "ReadWriteMany"
     ]
-    limit_gib = int(resources["limits"]["memory"].removesuffix("Mi")) / 1024
-    assert 64 <= limit_gib < 128
-    assert read_config()["gpu-memory-utilization"] * limit_gib < limit_gib - 2
-    assert resources["limits"].get("cpu") == ("16000m" if files else None)
+    assert "ReadWriteMany" in result.err
+    assert cli("convert qwen3-8b-h100 --emit compose --replicas 3").status == 2
+
+
+def test_larger_weights_get_longer_to_start_and_more_room(cli):
+    found = []
+    for layers in (8, 80):
+        model = model_folder(llama(layers), f"model-{layers}")
+        cli(f"convert qwen3-8b-h100 --gpu h100 --model-config {model} --emit kubernetes --name a")
+        claim = objects()["PersistentVolumeClaim", "a-cache"]["spec"]["resources"]["requests"]
+        found.append((container()["startupProbe"]["failureThreshold"], int(claim["storage"][:-2])))
+    assert found[0][0] < found[1][0] and found[0][1] < found[1][1]
+
+
+def test_the_users_drain_time_sets_every_grace_period(cli):
+    cli(
+        "convert qwen3-8b-h100 --name a --set shutdown-timeout=600"
+        " --emit kubernetes --emit compose --emit systemd"
+    )
+    assert "--shutdown-timeout" not in container()["command"]
+    assert pod_spec()["terminationGracePeriodSeconds"] > 605
+    assert read_config("compose.yml")["services"]["a"]["stop_grace_period"] == "630s"
+    assert "TimeoutStopSec=630" in Path("a.service").read_text()
+
+
+@pytest.mark.parametrize(
+    ("named", "image"),
+    [
+        ("vllm/vllm-openai:special", "vllm/vllm-openai:special"),
+        ("docker pull vllm/vllm-openai:nightly", "vllm/vllm-openai:nightly"),
+        ("registry.example:5000/ours:latest", "registry.example:5000/ours:latest"),
+        ("vllm/vllm-openai:latest", "vllm/vllm-openai:v0.36.0"),
+        ("vllm/vllm-openai-rocm:special", "vllm/vllm-openai:v0.36.0"),
+    ],
+)
+def test_the_sources_image_is_kept_or_the_change_is_told(cli, named, image):
+    recipe = write("r.json", rendering(docker_image=named))
+    assert image in cli("convert --emit kubernetes --emit compose --name a", recipe).err
+    assert container()["image"] == read_config("compose.yml")["services"]["a"]["image"] == image
+
+
+def test_the_rocm_image_starts_where_its_examples_are(cli):
+    recipe = write("r.json", rendering("--chat-template examples/tools.jinja", "mi300x"))
+    cli("convert --emit kubernetes --emit compose --name a", recipe)
+    assert (
+        container()["workingDir"]
+        == read_config("compose.yml")["services"]["a"]["working_dir"]
+        == "/app/vllm"
+    )
+    assert "74a1" in str(pod_spec()["affinity"])
+
+
+def test_what_the_config_names_is_mounted_or_asked_for(cli):
+    write("chat.jinja", "{{ messages }}\n"), write("tls.key", "private")
+    words = (
+        f"vllm serve {model_folder(llama(), 'weights')} --chat-template chat.jinja --root-path /llm"
+    )
+    words += (
+        " --reasoning-parser-plugin absent.py --ssl-keyfile tls.key --ssl-certfile /pki/tls.crt"
+    )
+    words += " --lora-modules sql=/adapters/sql --download-dir /data --allowed-local-media-path /"
+    result = cli("convert --emit kubernetes --emit compose --name a -o out", write("run.sh", words))
+    server, base = container(path="out/kubernetes.yml"), "/vllm-workspace"
+    named = {f"{base}/{name}" for name in ("weights", "chat.jinja", "absent.py", "tls.key")}
+    named |= {"/pki/tls.crt", "/adapters/sql", "/data"}
+    own = {"/etc/vllm-tune", "/dev/shm", "/root/.cache"}
+    assert {mount["mountPath"] for mount in server["volumeMounts"]} == named | own
+    assert (server["workingDir"], server["livenessProbe"]["httpGet"]["scheme"]) == (base, "HTTPS")
+    assert (
+        objects("out/kubernetes.yml")["ConfigMap", "a"]["data"]["file-chat.jinja"]
+        == "{{ messages }}\n"
+    )
+    assert "private" not in Path("out/kubernetes.yml").read_text()
+    for need in ("claim a-models", "ConfigMap a-files", "Secret a-keys", "beside compose.yml"):
+        assert need in " ".join(result.err.split())
+    volumes = read_config("out/compose.yml")["services"]["a"]["volumes"]
+    binds = {volume["target"]: volume["source"] for volume in volumes if isinstance(volume, dict)}
+    assert binds.keys() == named
+    assert Path("out", binds[f"{base}/weights"], "config.json").exists()
+
+
+def test_a_downloaded_recipe_is_handed_none_of_our_files(cli):
+    private = Path(write("elsewhere/notes.txt", "for our eyes")).absolute()
+    page = json.dumps(rendering(f"--chat-template {private}"))
+    with web_server(lambda _: (200, {}, page)) as url:
+        assert cli(f"convert {url}/r.json --emit kubernetes --emit compose -o out").status == 0
+    assert "our eyes" not in Path("out/kubernetes.yml").read_text()
+    assert str(private) not in Path("out/compose.yml").read_text()
 
 
 def test_nodes_become_a_leader_worker_set(cli):
@@ -70,31 +234,8 @@ def test_prefill_and_decode_get_a_router_that_knows_them(cli):
     cli("convert --emit kubernetes", write("r.json", PREFILL_DECODE))
     addresses = env_of(objects()["Deployment", "model-router"]["spec"]["template"])
     assert ("Service", addresses["PREFILL_NODE_1"]) in objects()
-    assert addresses["DECODE_NODE_2"] == "model-decode-0-1.model-decode"
-
-
-@pytest.mark.parametrize(
-    "recipe", [rendering(), MULTI_NODE, PREFILL_DECODE], ids=["one", "nodes", "roles"]
-)
-def test_kubernetes_schemas_accept_the_objects(cli, recipe):
-    validator = pytest.importorskip("kubernetes_validate")
-    cli("convert --emit kubernetes", write("r.json", recipe))
-    for (kind, _), found in objects().items():
-        if kind == "LeaderWorkerSet":  # its templates are ordinary pod templates
-            group = found["spec"]["leaderWorkerTemplate"]
-            parts = [
-                {
-                    "apiVersion": "v1",
-                    "kind": "PodTemplate",
-                    "metadata": found["metadata"],
-                    "template": group[key],
-                }
-                for key in ("leaderTemplate", "workerTemplate")
-            ]
-        else:
-            parts = [found]
-        for part in parts:
-            validator.validate(part, validator.latest_version(), strict=True)
+    second = objects()["Service", addresses["DECODE_NODE_2"]]["spec"]["selector"]
+    assert second["leaderworkerset.sigs.k8s.io/worker-index"] == "1"
 
 
 def test_ports_are_published_on_loopback_unless_the_user_says_otherwise(cli):
@@ -102,7 +243,7 @@ def test_ports_are_published_on_loopback_unless_the_user_says_otherwise(cli):
     for options, address in (("", "127.0.0.1"), ("--set host=0.0.0.0", "0.0.0.0")):
         cli(f"convert r.json --emit compose --emit systemd {options}")
         assert read_config("compose.yml")["services"]["model"]["ports"][0]["host_ip"] == address
-        assert f"--host {address}\n" in Path("model.service").read_text()
+        assert f"--host {address} " in Path("model.service").read_text()
 
 
 @pytest.mark.parametrize(
@@ -114,6 +255,6 @@ def test_real_tools_accept_the_files(cli, kind, command, recipe):
     if not shutil.which(command.split()[0]):
         pytest.skip(f"{command.split()[0]} is not installed")
     host_file(nodes=1, files=pod(64, 4))
-    assert cli(f"convert {recipe} --emit {kind} --name a").status == 0
+    assert cli(f"convert {recipe} --emit {kind} --name a --set chat-template=/a%b/$.j2").status == 0
     checked = subprocess.run(command.split(), capture_output=True, text=True)
     assert (checked.returncode, checked.stderr) == (0, "")

@@ -1,4 +1,4 @@
-# vllm-tune: format 1, file compose.yml, set 2e0fcc47, checksum 803eebac
+# vllm-tune: format 1, file compose.yml, set 36721163, checksum f743c2b9
 # Recipe: llama.sh (4310f266), for vLLM 0.36.0
 # To regenerate, in the output folder:
 #   vllm-tune convert ../recipes/llama.sh --host-file ../hosts/xeon6.json --model-config ../models/llama-3.1-8b --vllm-version 0.36.0 --input-tokens 1024 --output-tokens 256 --concurrency 48 --emit compose --name batch
@@ -12,6 +12,8 @@ services:
     command:
     - --host
     - 0.0.0.0
+    - --shutdown-timeout
+    - '120'
     ports:
     - host_ip: 127.0.0.1
       published: '8000'
@@ -19,21 +21,22 @@ services:
     environment:
       HF_TOKEN: null
     labels:
-      vllm-tune.config-hash: b2aef4cc
+      vllm-tune.config-hash: 3d66d45e
     volumes:
     - ./config.yml:/etc/vllm-tune/config.yml:ro
     - ./env.sh:/etc/vllm-tune/env.sh:ro
     - ./serve.sh:/etc/vllm-tune/serve.sh:ro
     - cache:/root/.cache
-    shm_size: 7g
+    shm_size: 8g
     restart: unless-stopped
+    stop_grace_period: 150s
     healthcheck:
       test:
       - CMD
       - python3
       - -c
       - import urllib.request as r; r.urlopen('http://127.0.0.1:8000/health')
-      start_period: 1920s
+      start_period: 1260s
     cap_add:
     - SYS_NICE
     mem_limit: 412316860416

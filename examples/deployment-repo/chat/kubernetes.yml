@@ -1,7 +1,7 @@
-# vllm-tune: format 1, file kubernetes.yml, set f4c13acd, checksum 46281a86
+# vllm-tune: format 1, file kubernetes.yml, set 5aef3bd3, checksum 2ed045b6
 # Recipe: qwen3-8b-h100 (09fb3b12), for vLLM 0.36.0
 # To regenerate, in the output folder:
-#   vllm-tune convert qwen3-8b-h100 --feature tool_calling --gpu l40s --vllm-version 0.36.0 --input-tokens 1024 --output-tokens 256 --concurrency 32 --set served-model-name=chat --set 'api-key=$VLLM_API_KEY' --emit kubernetes --name chat
+#   vllm-tune convert qwen3-8b-h100 --feature tool_calling --gpu l40s --vllm-version 0.36.0 --input-tokens 1024 --output-tokens 256 --concurrency 32 --set served-model-name=chat --set 'api-key=$VLLM_API_KEY' --emit kubernetes --name chat --replicas 2
 
 apiVersion: v1
 kind: ConfigMap
@@ -39,9 +39,13 @@ metadata:
   labels:
     app.kubernetes.io/name: chat
 spec:
-  replicas: 1
+  replicas: 2
   strategy:
-    type: Recreate
+    type: RollingUpdate
+    rollingUpdate:
+      maxSurge: 0
+      maxUnavailable: 1
+  progressDeadlineSeconds: 1860
   selector:
     matchLabels:
       app.kubernetes.io/name: chat
@@ -51,6 +55,10 @@ spec:
         app.kubernetes.io/name: chat
       annotations:
         vllm-tune/config-hash: 0b9cde56
+        prometheus.io/scrape: 'true'
+        prometheus.io/port: '8000'
+        prometheus.io/path: /metrics
+        prometheus.io/scheme: http
     spec:
       enableServiceLinks: false
       automountServiceAccountToken: false
@@ -62,6 +70,8 @@ spec:
         - /etc/vllm-tune/serve.sh
         - --host
         - 0.0.0.0
+        - --shutdown-timeout
+        - '120'
         env:
         - name: HF_TOKEN
           valueFrom:
@@ -82,12 +92,12 @@ spec:
             nvidia.com/gpu: 1
           limits:
             nvidia.com/gpu: 1
-        volumeMounts:
-        - name: config
-          mountPath: /etc/vllm-tune
-          readOnly: true
-        - name: shm
-          mountPath: /dev/shm
+        lifecycle:
+          preStop:
+            exec:
+              command:
+              - sleep
+              - '5'
         ports:
         - name: http
           containerPort: 8000
@@ -95,14 +105,33 @@ spec:
           httpGet:
             path: /health
             port: 8000
+            scheme: HTTP
           periodSeconds: 10
+          timeoutSeconds: 5
           failureThreshold: 126
         readinessProbe:
           httpGet:
             path: /health
             port: 8000
+            scheme: HTTP
           periodSeconds: 10
           timeoutSeconds: 5
+        livenessProbe:
+          httpGet:
+            path: /health
+            port: 8000
+            scheme: HTTP
+          periodSeconds: 10
+          timeoutSeconds: 5
+          failureThreshold: 6
+        volumeMounts:
+        - name: config
+          mountPath: /etc/vllm-tune
+          readOnly: true
+        - name: shm
+          mountPath: /dev/shm
+        - name: cache
+          mountPath: /root/.cache
         securityContext:
           allowPrivilegeEscalation: false
       volumes:
@@ -120,6 +149,30 @@ spec:
         emptyDir:
           medium: Memory
           sizeLimit: 2Gi
+      - name: cache
+        persistentVolumeClaim:
+          claimName: chat-shared-cache
+      topologySpreadConstraints:
+      - maxSkew: 1
+        topologyKey: kubernetes.io/hostname
+        whenUnsatisfiable: ScheduleAnyway
+        labelSelector:
+          matchLabels:
+            app.kubernetes.io/name: chat
+      tolerations:
+      - key: nvidia.com/gpu
+        operator: Exists
+        effect: NoSchedule
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+            - matchExpressions:
+              - key: nvidia.com/gpu.product
+                operator: In
+                values:
+                - NVIDIA-L40S
+      terminationGracePeriodSeconds: 155
 ---
 apiVersion: v1
 kind: Service
@@ -134,3 +187,29 @@ spec:
   - name: http
     port: 8000
     targetPort: 8000
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: chat
+  labels:
+    app.kubernetes.io/name: chat
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: chat
+  unhealthyPodEvictionPolicy: AlwaysAllow
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: chat-shared-cache
+  labels:
+    app.kubernetes.io/name: chat-shared-cache
+spec:
+  accessModes:
+  - ReadWriteMany
+  resources:
+    requests:
+      storage: 50Gi

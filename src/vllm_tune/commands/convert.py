@@ -128,9 +128,11 @@ def _one(options: ConvertOptions, inputs: Inputs) -> Deployment:
 def _from_manifest(path: str, options: ConvertOptions, inputs: Inputs) -> list[Deployment]:
     from vllm_tune.commands.manifest import OPTIONS, build_manifest
 
-    if stray := next((option for option, _ in options.given() if option.field in OPTIONS), None):
+    # With --check, another release previews an upgrade.
+    refused = OPTIONS.keys() - (["vllm_version"] if options.check else [])
+    if stray := next((option for option, _ in options.given() if option.field in refused), None):
         raise UsageError(f"{stray.name} does not go with --manifest", "Put it under `defaults:`.")
-    return build_manifest(path, inputs)
+    return build_manifest(path, inputs, options.vllm_version)
 
 
 def _validation_result(

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from vllm_tune.catalogue.client import is_url
-from vllm_tune.commands.inputs import Inputs
+from vllm_tune.commands.inputs import Inputs, Target
 from vllm_tune.commands.option import Option
 from vllm_tune.commands.options import DeploymentOptions
 from vllm_tune.commands.planning import build_plan
-from vllm_tune.deploy.files import CONFIG, ENV, header, render_files
+from vllm_tune.deploy.files import CONFIG, ENV, header
+from vllm_tune.deploy.output import Output, plan_for, render
 from vllm_tune.deploy.plan import Plan
 from vllm_tune.errors import UsageError
 from vllm_tune.formats.seal import seal_all
@@ -34,16 +35,33 @@ class Deployment(NamedTuple):
         return {self.paths[name]: text for name, text in self.texts.items()}
 
 
-def plan_deployment(options: DeploymentOptions, inputs: Inputs) -> Plan:
-    target = inputs.target(options)
-    if target.host and options.emit:
-        from vllm_tune.deploy.deployment import host_for
+def plan_deployment(
+    options: DeploymentOptions, inputs: Inputs, target: Target | None = None
+) -> Plan:
+    """`target` stands in for the options' own, when they get only a part of it."""
+    whole = target or inputs.target(options)
+    recipe = inputs.recipe(options, whole)
+    return plan_for(
+        _output(options),
+        whole.host,
+        lambda host: build_plan(recipe, whole._replace(host=host), options),
+    )
 
-        target = target._replace(host=host_for(list(options.emit), target.host))
-    return build_plan(inputs.recipe(options, target), target, options)
+
+def _output(options: DeploymentOptions) -> Output:
+    return Output(
+        emit=tuple(options.emit),
+        name=options.name,
+        image=options.image,
+        replicas=options.replicas,
+        folder=Path(options.output),
+    )
 
 
-def render_deployment(plan: Plan, options: DeploymentOptions) -> Deployment:
+def render_deployment(
+    plan: Plan, options: DeploymentOptions, manifest: str | None = None
+) -> Deployment:
+    """With `manifest`, the files depend on its other entries too, so only it regenerates them."""
     folder = Path(options.output)
     named = {CONFIG: options.config_out, ENV: options.env_out}
     moved = {name: folder / path for name, path in named.items() if path}
@@ -61,31 +79,17 @@ def render_deployment(plan: Plan, options: DeploymentOptions) -> Deployment:
     config_path, env_path = (os.path.relpath(path, home) for path in pair)
     renamed = [f"--config-out={config_path}"] if config_path != CONFIG else []
     renamed += [f"--env-out={env_path}"] if env_path != ENV else []
-    heading = header(plan, shlex.join([*command_words(_as_chosen(options, plan), home), *renamed]))
-    texts = render_files(plan, heading, bool(options.emit), config_path, env_path)
-    if options.emit:
-        texts |= _emitted(plan, options, heading, texts)
+    words = [*command_words(_as_chosen(options, plan), home), *renamed]
+    if manifest:
+        words = ["vllm-tune", "convert", "--manifest", _portable(manifest, home)]
+    texts, notes = render(
+        plan, _output(options), header(plan, shlex.join(words)), config_path, env_path
+    )
+    plan = plan._replace(remarks=(*plan.remarks, *notes))
     paths = {name: moved.get(name, (folder if name == ENV else home) / name) for name in texts}
     if len(set(paths.values())) < len(paths):
         raise UsageError("--env-out names the serve.sh that this recipe needs", "Use another name.")
     return Deployment(plan, home, paths, seal_all(texts))
-
-
-def _emitted(
-    plan: Plan, options: DeploymentOptions, heading: str, files: dict[str, str]
-) -> dict[str, str]:
-    from vllm_tune.deploy.deployment import deployment_name
-    from vllm_tune.deploy.kubernetes import render_kubernetes
-    from vllm_tune.deploy.single_host import render_compose, render_systemd
-
-    name, emitted = deployment_name(plan, options.name), {}
-    if "kubernetes" in options.emit:
-        emitted["kubernetes.yml"] = f"{heading}\n{render_kubernetes(plan, name, options.image)}"
-    if "compose" in options.emit:
-        emitted["compose.yml"] = f"{heading}\n{render_compose(plan, name, options.image, files)}"
-    if "systemd" in options.emit:
-        emitted[f"{name}.service"] = f"{heading}\n{render_systemd(plan, name)}"
-    return emitted
 
 
 def _as_chosen(options: DeploymentOptions, plan: Plan) -> DeploymentOptions:

@@ -1,48 +1,93 @@
 """What Kubernetes, Compose and systemd files have in common."""
 
 import re
-from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
 
+from vllm_tune.deploy.confinement import rank_cpus
+from vllm_tune.deploy.output import Output
 from vllm_tune.deploy.plan import Plan, Process
 from vllm_tune.errors import CannotRunError, UsageError
-from vllm_tune.hardware.accelerators import platform_of
-from vllm_tune.hardware.host import Host
+from vllm_tune.hardware.accelerators import accelerator_of, platform_of
+from vllm_tune.hardware.host import Accelerator, Host
 from vllm_tune.settings.launch import Launch
-from vllm_tune.settings.ranks import local_ranks
-from vllm_tune.units import GIB, MIB, round_up
+from vllm_tune.settings.ranks import Layout, local_ranks
+from vllm_tune.units import GIB, MIB, ceil_div, round_up
 
-IMAGES = {
-    "cuda": "vllm/vllm-openai",
-    "rocm": "vllm/vllm-openai-rocm",
-    "xpu": "vllm/vllm-openai-xpu",
-    "cpu": "vllm/vllm-openai-cpu",
-}
+PLATFORMS = ("cuda", "rocm", "xpu", "cpu")
 MOUNT = "/etc/vllm-tune"
+# vLLM's images run as root, and keep downloads and compiled graphs under this.
+CACHE = "/root/.cache"
 DEFAULT_PORT = 8000
-# What a pod may ask of a machine, leaving the rest to the kubelet and its daemons.
-POD_MEMORY_SHARE = 0.85
 START_SECONDS, UNKNOWN_START_SECONDS = 900, 3600
 SLOW_DOWNLOAD_BYTES_PER_S = 50e6
+# Unless it is given a timeout, vLLM aborts every request on SIGTERM.
+DRAIN, DRAIN_SECONDS = "shutdown-timeout", 120
+# For the workers to exit once the last request has ended.
+EXIT_SECONDS = 30
+# PER_THREAD_SHM_BUFFER_BYTES in vLLM's csrc/cpu/shm.cpp.
+ALL_REDUCE_BYTES_PER_THREAD = 4 * MIB
 
 
-def host_for(kinds: list[str], host: Host) -> Host:
-    """The host as vLLM will see it from inside the deployment.
+class Deployment(NamedTuple):
+    plan: Plan
+    name: str
+    platform: str
+    chosen_image: str | None
+    replicas: int
+    folder: Path
 
-    vLLM applies its fraction to a limit that it can see, so the plan must know of it.
-    """
-    limit = host.memory_limit_bytes
-    if "systemd" in kinds and len(kinds) > 1 and not host.accelerators:
-        raise UsageError(
-            "on a CPU, containers and systemd need different memory fractions",
-            "Emit systemd into a folder of its own.",
+    @property
+    def cpu_host(self) -> Host | None:
+        return self.plan.processes[0].evaluation.scenario.cpu_host
+
+    @property
+    def gpu(self) -> Accelerator | None:
+        """The device that the plan was fitted to, or else that the recipe was written for."""
+        first = self.plan.processes[0]
+        gpus = first.evaluation.scenario.visible_gpus(first.launch)
+        return gpus[0] if gpus else accelerator_of(self.plan.recipe.hardware)
+
+    @property
+    def weights_bytes(self) -> int | None:
+        """The size of the download."""
+        evaluation = self.plan.processes[0].evaluation
+        model, estimate = evaluation.scenario.model, evaluation.estimate
+        loaded = (
+            estimate and estimate.budget.weights_bytes * estimate.effective.layout.replica_ranks
         )
-    if "kubernetes" in kinds and not limit:
-        memory = sum(node.memory_bytes for node in host.usable_nodes)
-        limit = int(POD_MEMORY_SHARE * memory) // MIB * MIB
-    return replace(host, memory_limit_bytes=limit, memory_limit_is_nested="systemd" in kinds)
+        stated = self.plan.recipe.checkpoint_bytes or int(self.plan.recipe.min_memory_gb * 1e9)
+        return (model and model.checkpoint_bytes) or loaded or stated or None
+
+    @property
+    def start_seconds(self) -> int:
+        """Room to download, load and compile."""
+        if not self.weights_bytes:
+            return UNKNOWN_START_SECONDS
+        return round_up(START_SECONDS + int(self.weights_bytes / SLOW_DOWNLOAD_BYTES_PER_S), 60)
+
+    def only_process(self, kind: str) -> Process:
+        if not self.plan.is_single:
+            raise CannotRunError(
+                f"--emit {kind} is for a single server, and this recipe has several processes",
+                "Use --emit kubernetes, or the serve.sh in each folder.",
+                "no-emitter",
+            )
+        return self.plan.processes[0]
 
 
-def deployment_name(plan: Plan, chosen: str | None) -> str:
+def describe(plan: Plan, output: Output) -> Deployment:
+    return Deployment(
+        plan=plan,
+        name=_name(plan, output.name),
+        platform=_platform(plan),
+        chosen_image=output.image,
+        replicas=output.replicas,
+        folder=output.folder,
+    )
+
+
+def _name(plan: Plan, chosen: str | None) -> str:
     if chosen and not re.fullmatch(r"[a-z]([a-z0-9-]{0,38}[a-z0-9])?", chosen):
         raise UsageError(
             f"--name {chosen} is not a valid name",
@@ -55,54 +100,44 @@ def deployment_name(plan: Plan, chosen: str | None) -> str:
     return "vllm-server" if name == "vllm" else name
 
 
-def platform(plan: Plan) -> str:
+def _platform(plan: Plan) -> str:
     scenario = plan.processes[0].evaluation.scenario
     found = scenario.platform or platform_of(plan.recipe.hardware) or "cuda"
-    if found not in IMAGES:
+    if found not in PLATFORMS:
         raise CannotRunError(
             f"we write no deployment files for {found.upper()}s", "Leave out --emit.", "no-emitter"
         )
     return found
 
 
-def image(plan: Plan, chosen: str | None) -> str:
-    tag = f"v{plan.table.label}"
-    if platform(plan) == "cpu":
-        host = cpu_host(plan.processes[0])
-        tag += "-arm64" if host and host.architecture == "aarch64" else "-x86_64"
-    return chosen or f"{IMAGES[platform(plan)]}:{tag}"
-
-
-def cpu_host(process: Process) -> Host | None:
-    return process.evaluation.scenario.cpu_host
-
-
 def port(launch: Launch) -> int:
     return launch.number("port", DEFAULT_PORT)
 
 
-def published_address(launch: Launch) -> str:
-    """Loopback, unless the user set `host` themselves."""
-    return launch.text("host", "127.0.0.1") if launch.is_pinned("host") else "127.0.0.1"
+def scheme(launch: Launch) -> str | None:
+    """How `/health` is asked. None when a probe can only open the port."""
+    wants_client_certificate = launch.number("ssl-cert-reqs") == 2
+    if wants_client_certificate or launch.switch("grpc"):
+        return None
+    return "https" if launch.text("ssl-certfile") else "http"
 
 
-def shm_bytes(launch: Launch) -> int:
-    return GIB * (1 + local_ranks(launch))
+def shm_gib(process: Process) -> int:
+    """A GiB for each process's queues, and the buffers of the CPU all-reduce."""
+    threads = sum(map(len, rank_cpus(process))) if Layout.of(process.launch).tp > 1 else 0
+    return 1 + local_ranks(process.launch) + ceil_div(threads * ALL_REDUCE_BYTES_PER_THREAD, GIB)
 
 
-def start_seconds(process: Process) -> int:
-    """Room to download, load and compile."""
-    if not (found := process.evaluation.estimate):
-        return UNKNOWN_START_SECONDS
-    weights = found.budget.weights_bytes * found.effective.layout.ranks
-    return round_up(START_SECONDS + int(weights / SLOW_DOWNLOAD_BYTES_PER_S), 60)
+def drain_seconds(launch: Launch) -> int:
+    return launch.number(DRAIN) if DRAIN in launch.flags else DRAIN_SECONDS
 
 
-def only_process(plan: Plan, kind: str) -> Process:
-    if not plan.is_single:
-        raise CannotRunError(
-            f"--emit {kind} is for a single server, and this recipe has several processes",
-            "Use --emit kubernetes, or the serve.sh in each folder.",
-            "no-emitter",
-        )
-    return plan.processes[0]
+def stop_seconds(launch: Launch) -> int:
+    """From SIGTERM to SIGKILL."""
+    return drain_seconds(launch) + EXIT_SECONDS
+
+
+def serve_arguments(launch: Launch, address: str = "0.0.0.0") -> list[str]:
+    """What a deployment adds to serve.sh."""
+    drain = [] if DRAIN in launch.flags else [f"--{DRAIN}", str(DRAIN_SECONDS)]
+    return ["--host", address, *drain]

@@ -30,8 +30,8 @@ def named_files(launch: Launch) -> dict[str, str]:
 def _where_from(launch: Launch, path: str) -> str:
     if path.startswith("examples/"):
         return (
-            f"It is in vLLM's source tree, and under {IMAGE_FOLDER} in its images; "
-            "start vLLM there, or copy the file."
+            f"It is in vLLM's source tree, and under {IMAGE_FOLDER} in its images "
+            "(ROCm: /app/vllm); start vLLM there, or copy the file."
         )
     review = " It is code that vLLM runs, so read it first." * path.endswith(".py")
     command = f"hf download {launch.text('model')} {path} --local-dir ."
