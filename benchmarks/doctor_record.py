@@ -18,12 +18,12 @@ from harness import ROOT, server_for
 
 RECORDINGS = ROOT / "benchmarks/results/doctor_scrapes"
 WINDOW_S, SCRAPES_PER_WINDOW, WARM_UP_S = 10, 15, 10
-BASE = {"model": "distilbert/distilgpt2", "enforce-eager": True, "dtype": "bfloat16"}
+BASE = {"model": "distilbert/distilgpt2", "enforce-eager": True, "dtype": "float32"}
 BASE |= {"max-model-len": 512, "gpu-memory-utilization": 0.15, "kv-cache-memory-bytes": 1 << 29}
 FAULTS = {
     "healthy": {},
     "batch-width-bound": {"max-num-seqs": 2},
-    "kv-cache-bound": {"kv-cache-memory-bytes": 16 << 20},
+    "kv-cache-bound": {"kv-cache-memory-bytes": 32 << 20},
     "token-budget-bound": {"max-num-batched-tokens": 16, "max-num-seqs": 16},
 }
 UNUSED = re.compile(r"#|python_|http_|\S+_created\b|vllm:(request_params|request_max_num)")
