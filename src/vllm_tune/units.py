@@ -1,6 +1,7 @@
 """Sizes and CPU lists, as people and the kernel write them."""
 
 import itertools
+import re
 from collections.abc import Iterable
 
 MIB = 1 << 20
@@ -10,6 +11,19 @@ MAX_CPU_ID = 65_535
 
 def gib(size_bytes: float) -> str:
     return f"{size_bytes / GIB:,.2f} GiB"
+
+
+def parse_size(text: str) -> int:
+    """Bytes, from `128Gi`, `128GiB` or `137G`. Raises ValueError with what it expects."""
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([mgt])(i?)b?", text.strip().lower())
+    size = (
+        float(match[1]) * (1024 if match[3] else 1000) ** ("kmgt".index(match[2]) + 1)
+        if match
+        else 0
+    )
+    if size < MIB:
+        raise ValueError("a size such as 128Gi")
+    return int(size)
 
 
 def ceil_div(dividend: int, divisor: int) -> int:

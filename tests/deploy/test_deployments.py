@@ -63,6 +63,14 @@ def test_a_cpu_pod_keeps_the_limits_of_its_host_file(cli):
     assert read_config()["gpu-memory-utilization"] * 64 < 62
 
 
+def test_a_cpu_pod_grows_until_it_meets_its_objectives(cli):
+    cpus = []
+    for load in ("--target-qps 0.1", "--target-qps 5 --tpot-sla-ms 100"):
+        cli(f"convert smollm2-cpu --cpu xeon6 --emit kubernetes --name a {load}")
+        cpus.append(int(container()["resources"]["limits"]["cpu"].removesuffix("m")))
+    assert cpus[0] < cpus[1]
+
+
 def test_a_small_model_asks_for_little_of_a_large_machine(cli):
     cli("convert smollm2-cpu --emit kubernetes --name a --host-file", host_file(cores=43))
     limits = container()["resources"]["limits"]

@@ -13,7 +13,9 @@ from vllm_tune.commands.workload_file import read_workload
 from vllm_tune.errors import UsageError
 from vllm_tune.hardware.accelerators import hardware_ids, parse_gpu_option
 from vllm_tune.hardware.host import Accelerator, Host
+from vllm_tune.hardware.processors import parse_cpu_option
 from vllm_tune.settings.flags import FlagTable, load_table
+from vllm_tune.units import parse_size
 from vllm_tune.workload import Workload
 
 
@@ -51,19 +53,30 @@ class Inputs:
         self._recipe = functools.lru_cache(maxsize=512)(self._resolve)
 
     def target(self, options: TargetOptions, online: bool = True) -> Target:
-        if options.detect_hardware and options.host_file:
-            raise UsageError(
-                "--detect-hardware and --host-file name two hosts", "Give one of them."
-            )
-        has_host = options.detect_hardware or options.host_file
         return Target(
             table=load_table(options.vllm_version),
-            host=self.host(_text(options.host_file)) if has_host else None,
+            host=self._host(options),
             gpus=parse_gpu_option(options.gpu) if options.gpu else (),
             model_config=_text(options.model_config),
             workload=_workload(options),
             online=online,
         )
+
+    def _host(self, options: TargetOptions) -> Host | None:
+        named = {
+            "--detect-hardware": options.detect_hardware,
+            "--host-file": options.host_file,
+            "--cpu": options.cpu,
+        }
+        if len(given := [name for name, value in named.items() if value]) > 1:
+            raise UsageError(f"{given[0]} and {given[1]} name two hosts", "Give one of them.")
+        if options.memory and not options.cpu:
+            raise UsageError("--memory sizes the server that --cpu names", "Add --cpu NAME.")
+        if options.cpu:
+            return parse_cpu_option(
+                options.cpu, parse_size(options.memory) if options.memory else None
+            )
+        return self.host(_text(options.host_file)) if given else None
 
     def catalogue(self, api_base: str | None) -> Catalogue:
         return self._catalogue(api_base or os.getenv(API_BASE_VARIABLE) or PUBLIC_CATALOGUE)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from vllm_tune.errors import UsageError
 from vllm_tune.settings.launch import TRUTH, show
+from vllm_tune.units import parse_size
 
 
 class Option(NamedTuple):
@@ -71,6 +72,12 @@ def duration(value: object) -> float:
     if not 0 < seconds <= 7 * 24 * 3600:
         raise ValueError("a time such as 90s, 30m or 2h, up to a week")
     return seconds
+
+
+def size(value: object) -> str:
+    """Kept as it was typed, for the header of a generated file."""
+    parse_size(str(value))
+    return str(value)
 
 
 def several(value: object) -> tuple[str, ...]:

@@ -5,7 +5,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from vllm_tune.commands.option import Options, among, assignments, group, number, several, switch
+from vllm_tune.commands.option import (
+    Options,
+    among,
+    assignments,
+    group,
+    number,
+    several,
+    size,
+    switch,
+)
 from vllm_tune.workload import Workload
 
 AnyPath = str | os.PathLike[str]
@@ -29,6 +38,8 @@ class TargetOptions(Options):
     detect_hardware: bool = target("", "plan for this host", switch, False)
     host_file: AnyPath | None = target("FILE", "plan for a host saved by `detect -o`", is_path=True)
     gpu: str | None = target("NAME[:COUNT]", "plan for named GPUs, such as h100:4")
+    cpu: str | None = target("NAME[:CORES]", "plan for a named processor's server, or a slice")
+    memory: str | None = target("SIZE", "with --cpu, the memory, such as 128Gi", size)
     model_config: AnyPath | None = target("DIR", "read the model's config.json here", is_path=True)
     vllm_version: str | None = target(
         "V", "default: the installed one, else the newest known; `installed` asks it for its flags")

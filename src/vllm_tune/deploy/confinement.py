@@ -61,7 +61,8 @@ def _plan_pod(host: Host, whole: Plan, build: Build) -> Plan:
 
 def _does_the_job(plan: Plan, whole: Plan) -> bool:
     part, full = (each.processes[0].evaluation for each in (plan, whole))
-    return part.effective.max_model_len >= full.effective.max_model_len
+    is_too_slow = part.performance is not None and part.performance.meets_objectives is False
+    return part.effective.max_model_len >= full.effective.max_model_len and not is_too_slow
 
 
 def _slice(host: Host, cores: int, least_nodes: int) -> Host:

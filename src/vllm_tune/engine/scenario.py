@@ -13,7 +13,7 @@ from vllm_tune.settings.release import Version
 from vllm_tune.workload import Workload
 
 GPU_PLATFORMS = ("cuda", "rocm", "xpu")
-TARGET_OPTIONS = "--gpu NAME, --detect-hardware or --host-file"
+TARGET_OPTIONS = "--gpu NAME, --cpu NAME, --detect-hardware or --host-file"
 
 
 @dataclass(frozen=True)

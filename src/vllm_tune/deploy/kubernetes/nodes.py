@@ -18,15 +18,21 @@ LABELLERS = {
 }
 # What the driver calls each device of a row.
 PRODUCTS = {
+    "a10": ["NVIDIA A10"],
     "a10g": ["NVIDIA A10G"],
     "a100-40": ["NVIDIA A100-SXM4-40GB", "NVIDIA A100-PCIE-40GB"],
-    "a100-80": ["NVIDIA A100-SXM4-80GB", "NVIDIA A100 80GB PCIe"],
+    "a100-80": ["NVIDIA A100-SXM4-80GB"],
+    "a100-80-pcie": ["NVIDIA A100 80GB PCIe"],
     "b200": ["NVIDIA B200"],
     "dgx_spark_gb10": ["NVIDIA GB10"],
     "gb200": ["NVIDIA GB200"],
-    "h100": ["NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe"],
+    "h100": ["NVIDIA H100 80GB HBM3"],
+    "h100-nvl": ["NVIDIA H100 NVL"],
+    "h100-pcie": ["NVIDIA H100 PCIe"],
+    "h20": ["NVIDIA H20"],
     "h200": ["NVIDIA H200", "NVIDIA H200 NVL"],
     "l4": ["NVIDIA L4"],
+    "l40": ["NVIDIA L40"],
     "l40s": ["NVIDIA L40S"],
     "rtx_3090": ["NVIDIA GeForce RTX 3090"],
     "rtx_4090": ["NVIDIA GeForce RTX 4090"],
