@@ -30,7 +30,10 @@ INDEXED = {"index_head_dim": 128, "index_n_heads": 32, "index_topk": 2048}
 EXPERTS = {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 768}
 GEMMA = {"hidden_act": ..., "hidden_activation": "gelu_pytorch_tanh", "head_dim": 256}
 GEMMA |= {"num_attention_heads": 16, "sliding_window": 1024, "tie_word_embeddings": True}
-GEMMA_LAYERS = {"num_hidden_layers": 6, "layer_types": ["sliding_attention"] * 5 + ["full_attention"]}
+GEMMA_LAYERS = {
+    "num_hidden_layers": 6,
+    "layer_types": ["sliding_attention"] * 5 + ["full_attention"],
+}
 GEMMA_4 = GEMMA | GEMMA_LAYERS | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True}
 SIGLIP = {"model_type": "siglip_vision_model", "hidden_size": 1152, "intermediate_size": 4304}
 SIGLIP |= {"num_hidden_layers": 6, "num_attention_heads": 16, "image_size": 896, "patch_size": 14}
@@ -68,7 +71,11 @@ FAMILIES = {
     "block-sparse": {
         "architectures": ["MiniMaxM3SparseForConditionalGeneration"], "model_type": "minimax_m3_vl",
         "torch_dtype": "bfloat16",
-        "vision_config": SIGLIP | {"model_type": "clip_vision_model", "hidden_size": 1280},
+        "projector_hidden_size": 3072,
+        "vision_config": SIGLIP | {
+            "model_type": "clip_vision_model", "hidden_size": 1280,
+            "img_token_compression_config": {"spatial_merge_size": 2, "temporal_patch_size": 2},
+        },
         "text_config": model(
             "MiniMaxM3SparseForCausalLM", ..., num_attention_heads=64, num_key_value_heads=4,
             intermediate_size=1536, dense_intermediate_size=6144, shared_intermediate_size=1536,
@@ -137,7 +144,8 @@ FAMILIES = {
         mamba_d_state=256, mamba_n_groups=1, mamba_d_conv=4,
     ),
     "convolution": model(
-        "Lfm2ForCausalLM", "lfm2", conv_L_cache=3, conv_dim=3072, intermediate_size=..., block_ff_dim=12288,
+        "Lfm2ForCausalLM", "lfm2", conv_L_cache=3, conv_dim=3072, block_dim=3072,
+        intermediate_size=..., block_ff_dim=12288,
         block_auto_adjust_ff_dim=True, block_multiple_of=256, block_ffn_dim_multiplier=1.0,
         layer_types=["conv", "conv", "full_attention", "conv"],
     ),
@@ -180,6 +188,11 @@ QUANTIZATIONS = {
     "fp8": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
     "fp8-channel": _eight_bits("float"),
     "fp8-static": {**MODELOPT, "quant_algo": "FP8"},
+    "fp8-cache": {
+        **MODELOPT,
+        "quant_algo": "FP8",
+        "kv_cache_scheme": {"num_bits": 8, "type": "float", "dynamic": False},
+    },
     "int8": _eight_bits("int"),
     "int4": _compressed(
         "pack-quantized", {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 128}

@@ -7,6 +7,7 @@ import pytest
 from support import SHARED, llama, model_folder, needs_shared, shared_cases, write
 
 from vllm_tune.engine.defaults import model_lengths
+from vllm_tune.engine.weights import checkpoint_bytes
 from vllm_tune.models.locate import from_folder
 from vllm_tune.models.reader import read_shape
 
@@ -70,21 +71,16 @@ def test_shapes_agree_with_vllm(case):
 
 
 @needs_shared
-def test_nine_models_in_ten_get_an_estimate(cli):
+def test_every_model_gets_an_estimate(cli):
     command = "explain --no-recipe --gpu h200 --format json --model"
     reports = [cli(command, SHARED / "models" / case.values[0]["id"]).json for case in MODELS]
-    assert sum(report["kv_cache_tokens"] is not None for report in reports) >= 0.9 * len(reports)
+    assert all(report["kv_cache_tokens"] is not None for report in reports)
 
 
 @pytest.mark.parametrize("case", [case for case in MODELS if case.values[0]["checkpoint_bytes"]])
-def test_weights_from_the_shape_match_the_checkpoint(cli, case):
-    report = cli(
-        "explain --no-recipe --gpu h200 --format json --model", SHARED / "models" / case["id"]
-    )
-    if report.status == 1:
-        assert "cannot estimate" in report.err
-    else:
-        assert report.json["weights_bytes"] == pytest.approx(case["checkpoint_bytes"], rel=0.02)
+def test_weights_from_the_shape_match_the_checkpoint(case):
+    shape = read_shape(from_folder(SHARED / "models" / case["id"]))
+    assert checkpoint_bytes(shape) == pytest.approx(case["checkpoint_bytes"], rel=0.02)
 
 
 @pytest.mark.parametrize(

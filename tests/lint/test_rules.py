@@ -4,9 +4,10 @@ import shutil
 from pathlib import Path
 
 import pytest
+from families import FAMILIES
 from support import HYBRID, LLAMA_70B, host_file, llama, model_folder, pod, write
 
-from vllm_tune.rules import combinations, command, cpu, files, fit, spelling
+from vllm_tune.rules import combinations, command, cpu, files, fit, loading, spelling
 
 BLOCK_FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 MODELS = {
@@ -15,6 +16,9 @@ MODELS = {
     "hybrid": HYBRID,
     "moe640": llama(num_experts=16, moe_intermediate_size=640, quantization_config=BLOCK_FP8),
     "moe1536": llama(num_experts=16, moe_intermediate_size=1536, quantization_config=BLOCK_FP8),
+    "bert": FAMILIES["encoder"],
+    "jamba": HYBRID | {"architectures": ["JambaForCausalLM"], "model_type": "jamba"},
+    "remote": llama(model_type="internlm2", auto_map={"AutoConfig": "configuration.Config"}),
     "video": llama(use_bidirectional_attention="vision"),
 }
 HOSTS = {
@@ -31,6 +35,7 @@ HOSTS = {
 }
 BIND, FRACTION = "VLLM_CPU_OMP_THREADS_BIND", "gpu-memory-utilization"
 TP, DP, OLD = "tensor-parallel-size", "data-parallel-size", "--vllm-version 0.26.0"
+PP = "pipeline-parallel-size"
 # A case is `config lines; separated | env.sh | options`. A `$` line is a launch script.
 CASES = [
     ("not-a-mapping", "# nothing", "{}"),
@@ -173,6 +178,29 @@ CASES = [
         f"port: 1 | {BIND}=0-15 | --host-file avx2",
         f"port: 1 | {BIND}=0-6 | --host-file avx2",
     ),
+    ("no-pipeline", f"model: bert; {PP}: 2 || --gpu h100:2", f"model: 8b; {PP}: 2 || --gpu h100:2"),
+    (
+        "context-ranks",
+        f"model: 8b; {TP}: 8; decode-context-parallel-size: 2 || --gpu h100:16",
+        f"model: 8b; {TP}: 16; decode-context-parallel-size: 2 || --gpu h100:16",
+    ),
+    ("unsupported-architecture", "model: jamba || --gpu l4", f"model: jamba || --gpu l4 {OLD}"),
+    (
+        "needs-remote-code",
+        "model: remote || --gpu h100",
+        "model: remote; trust-remote-code: true || --gpu h100",
+    ),
+    ("no-kernel", "kv-cache-dtype: fp8 || --gpu t4", "kv-cache-dtype: fp8 || --gpu a100"),
+    (
+        "quantization-mismatch",
+        "model: moe640; quantization: awq || --gpu h100",
+        "model: moe640; quantization: fp8 || --gpu h100",
+    ),
+    (
+        "unsupported-feature",
+        "model: 8b; enable-expert-parallel: true || --gpu h100",
+        "model: moe640; enable-expert-parallel: true || --gpu h100",
+    ),
     ("cpu-lacks-avx2", "port: 1 || --host-file avx", "port: 1 || --host-file avx2"),
     ("cpu-group-size", f"{TP}: 6 || --host-file six", f"{TP}: 3 || --host-file six"),
     (
@@ -231,7 +259,7 @@ def test_mismatched_pair(cli):
 
 
 def test_every_rule_has_a_case():
-    modules = (files, spelling, combinations, fit, cpu, command)
+    modules = (files, spelling, combinations, loading, fit, cpu, command)
     codes = {rule.code for module in modules for rule in module.RULES.rules}
     assert codes == {case[0] for case in CASES} | {"mismatched-pair"}
 

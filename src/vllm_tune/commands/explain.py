@@ -12,7 +12,7 @@ from vllm_tune.commands.translate import Overrides, translate
 from vllm_tune.documents.records import as_json
 from vllm_tune.engine.defaults import FRACTION, LENGTH, SEQS, TOKENS, prefill_steps
 from vllm_tune.engine.estimate import Estimate
-from vllm_tune.engine.gpu_memory import is_measured
+from vllm_tune.engine.overheads import is_measured
 from vllm_tune.engine.scenario import TARGET_OPTIONS
 from vllm_tune.errors import CannotEstimateError, UsageError
 from vllm_tune.hardware.accelerators import MAX_DEVICES, accelerator_of, platform_of

@@ -8,6 +8,7 @@ from vllm_tune.catalogue import bundled
 from vllm_tune.catalogue.recipe import Recipe
 from vllm_tune.commands.inputs import Target
 from vllm_tune.engine.scenario import GPU_PLATFORMS, Scenario
+from vllm_tune.engine.speculation import speculation_of
 from vllm_tune.errors import CannotEstimateError, CannotRunError
 from vllm_tune.hardware.accelerators import accelerator_of, platform_of
 from vllm_tune.hardware.host import Accelerator
@@ -32,10 +33,9 @@ def gather(launch: Launch, recipe: Recipe, target: Target) -> Scenario:
         except CannotEstimateError as error:
             name = unmark(launch.text("model", "the model"))
             gap = CannotEstimateError(f"{name}: {error.cause}", error.next_step)
-        speculation = launch.mapping("speculative-config")
-        if speculation.get("method") in (None, "draft_model") and speculation.get("model"):
+        if draft_name := speculation_of(launch).model:
             with contextlib.suppress(CannotEstimateError):
-                draft = _load(str(speculation["model"]), None, None, "{}", target.online)
+                draft = _load(draft_name, None, None, "{}", target.online)
     return Scenario(
         target.table,
         platform,

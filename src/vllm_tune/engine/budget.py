@@ -23,3 +23,5 @@ class Budget(NamedTuple):
     failure: Failure | None = None
     # Set when warm-up needs nearly all of the memory that the budget leaves free.
     warm_up_is_tight: bool = False
+    # The part of the weights that is slots for LoRA adapters.
+    lora_bytes: int = 0

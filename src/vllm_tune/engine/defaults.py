@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 
 from vllm_tune.engine import behaviour
+from vllm_tune.engine.graphs import Graphs, captured
 from vllm_tune.engine.scenario import GPU_PLATFORMS, Scenario
-from vllm_tune.models.shape import ModelShape
+from vllm_tune.engine.speculation import LOOKUPS, Speculation, speculation_of
+from vllm_tune.models.quantization import ON_LOAD
+from vllm_tune.models.shape import ModelShape, Quantization
 from vllm_tune.settings.launch import Launch
 from vllm_tune.settings.ranks import Layout
 from vllm_tune.settings.release import Version
@@ -13,11 +16,13 @@ from vllm_tune.units import GIB, ceil_div
 LENGTH, SEQS, TOKENS = "max-model-len", "max-num-seqs", "max-num-batched-tokens"
 FRACTION, CACHE_BYTES = "gpu-memory-utilization", "kv-cache-memory-bytes"
 CPU_CACHE_GIB = "VLLM_CPU_KVCACHE_SPACE"
-DEFAULT_FRACTION = 0.92
+DEFAULT_FRACTION, EARLY_FRACTION = 0.92, 0.9
 FALLBACK_LENGTH = 2048
 # The largest default token budget on any device.
 LARGEST_BUDGET = 16384
 DTYPE_NAMES = {"half": "float16", "float": "float32"}
+# These overflow in float16.
+NO_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4", "shieldgemma2")
 BATCHED_ALL_TO_ALL = ("deepep_low_latency", "nixl_ep", "mooncake_ep", "alltoall_batched")
 
 
@@ -26,6 +31,9 @@ class Effective:
     layout: Layout
     dtype: str
     cache_dtype: str
+    # The checkpoint's, or what is applied as it loads.
+    quantization: Quantization | None
+    is_pooling: bool
     # 0 when neither the config nor a model says.
     max_model_len: int
     max_num_seqs: int
@@ -37,24 +45,28 @@ class Effective:
     prefix_caching: bool
     async_scheduling: bool
     optimization_level: int
-    capture_sizes: tuple[int, ...]
+    graphs: Graphs
     model_runner: int
-    speculative_tokens: int
+    speculation: Speculation
     loads_encoders: bool
     fraction: float
     cache_bytes: int
     extensible_cache: bool
     api_servers: int
+    # Tokens scheduled but not yet done, which a sliding window must also hold.
+    tokens_in_flight: int
+
+    @property
+    def capture_sizes(self) -> tuple[int, ...]:
+        return self.graphs.sizes
+
+    @property
+    def speculative_tokens(self) -> int:
+        return self.speculation.tokens
 
     @property
     def dtype_bytes(self) -> int:
         return 4 if self.dtype == "float32" else 2
-
-    @property
-    def tokens_in_flight(self) -> int:
-        """Tokens scheduled but not yet done, which a sliding window must also hold."""
-        overlaps = self.async_scheduling and (self.model_runner == 2 or self.layout.pp == 1)
-        return (self.layout.pp + overlaps) * self.max_num_batched_tokens
 
 
 def model_lengths(model: ModelShape, version: Version) -> tuple[int, int]:
@@ -88,59 +100,98 @@ def batch_defaults(scenario: Scenario, layout: Layout) -> tuple[int, int]:
 
 
 def resolve(launch: Launch, scenario: Scenario) -> Effective:
-    model, layout = scenario.model, Layout.of(launch)
-    on_cpu = scenario.platform == "cpu"
-    is_pooling = bool(model and model.is_pooling) or launch.text("runner") == "pooling"
+    model, layout, speculation = scenario.model, Layout.of(launch), speculation_of(launch)
+    is_pooling = _is_pooling(launch, model)
     whole_prompts = bool(model and (model.is_bidirectional or model.is_encoder_decoder))
-    has_amx = bool(scenario.host and "amx" in (scenario.host.instruction_sets or ()))
-    reference_mla = on_cpu and bool(model and model.uses_mla) and not has_amx
-    chunked = launch.switch("enable-chunked-prefill", not whole_prompts) and not reference_mla
-    uncached = whole_prompts or bool(
-        model and model.has_recurrent_state and scenario.version < behaviour.HYBRID_PREFIX_CACHING
-    )
+    reference_mla = uses_reference_mla(scenario)
+    chunked = launch.switch("enable-chunked-prefill", not whole_prompts)
     loads_encoders = _loads_encoders(launch)
     item_tokens = _item_tokens(launch, model) if model and loads_encoders else 0
     length = launch.number(LENGTH, model_lengths(model, scenario.version)[0] if model else 0)
     tokens, seqs = _batch(launch, scenario, length, max(item_tokens, 0 if chunked else length))
-    speculative = Launch.of(launch.mapping("speculative-config")).number("num_speculative_tokens")
-    speculative = speculative or launch.number("spec-tokens")
     level = launch.text("optimization-level", "2")
     level = "0" if launch.switch("enforce-eager") else level if level.isdecimal() else "2"
     has_graphs = level != "0" and scenario.platform in ("cuda", "rocm")
-    dtype = _dtype(launch, scenario, is_pooling)
-    cpu_cache = launch.env.get(CPU_CACHE_GIB, "") if on_cpu else ""
-    cache_bytes = (int(cpu_cache) * GIB if cpu_cache.isdecimal() else 0) or launch.number(
-        CACHE_BYTES
-    )
-    extensible = (
-        scenario.version >= behaviour.EXTENSIBLE_CACHE
-        and scenario.platform in GPU_PLATFORMS
-        and launch.switch("enable-extensible-kv-cache", True)
-        and not (cache_bytes or launch.number("num-gpu-blocks-override"))
-    )
+    dtype, cache_bytes = _dtype(launch, scenario, is_pooling), _cache_bytes(launch, scenario)
+    extensible = not cache_bytes and _is_extensible(launch, scenario)
+    is_async = launch.switch("async-scheduling", not is_pooling) and scenario.platform != "cpu"
+    runner = _model_runner(launch, scenario, is_pooling, speculation)
+    tokens = max(length, 2048) if reference_mla else tokens
+    overlaps = is_async and (runner == 2 or layout.pp == 1)
+    steps = layout.pp + (launch.number("async-scheduling-depth", 2) - 1 if overlaps else 0)
     return Effective(
         layout=layout,
         dtype=dtype,
-        cache_dtype=_cache_dtype(launch, model, dtype),
+        cache_dtype=_cache_dtype(launch, scenario, dtype),
+        quantization=(model and model.quantization) or ON_LOAD.get(launch.text("quantization")),
+        is_pooling=is_pooling,
         max_model_len=length,
         max_num_seqs=seqs,
-        max_num_batched_tokens=max(length, 2048) if reference_mla else tokens,
+        max_num_batched_tokens=tokens,
         item_tokens=item_tokens,
         block_size=16 if reference_mla else launch.number("block-size", _block_size(scenario)),
-        chunked_prefill=chunked,
-        prefix_caching=launch.switch("enable-prefix-caching", not uncached) and not reference_mla,
-        async_scheduling=launch.switch("async-scheduling", not is_pooling) and not on_cpu,
+        chunked_prefill=chunked and not reference_mla,
+        prefix_caching=asks_prefix_caching(launch, scenario) and not reference_mla,
+        async_scheduling=is_async,
         optimization_level=int(level),
-        capture_sizes=_capture_sizes(launch, scenario, tokens, seqs * (1 + speculative))
-        * has_graphs,
-        model_runner=_model_runner(launch, scenario, is_pooling),
-        speculative_tokens=speculative,
+        graphs=captured(launch, scenario, tokens, seqs, speculation.tokens)
+        if has_graphs
+        else Graphs(),
+        model_runner=runner,
+        speculation=speculation,
         loads_encoders=loads_encoders,
-        fraction=launch.fraction(FRACTION) or (1.0 if extensible else DEFAULT_FRACTION),
+        fraction=launch.fraction(FRACTION) or (1.0 if extensible else _fraction(scenario.version)),
         cache_bytes=cache_bytes,
         extensible_cache=extensible,
         api_servers=_api_servers(launch, layout),
+        tokens_in_flight=tokens
+        * (steps if scenario.version >= behaviour.WINDOWS_HOLD_STEPS else 1),
     )
+
+
+def uses_reference_mla(scenario: Scenario) -> bool:
+    """A CPU's slow MLA kernel, which takes only whole prompts and 16-token blocks."""
+    host, model = scenario.host, scenario.model
+    has_amx = host is not None and "amx" in (host.instruction_sets or ())
+    is_fast = has_amx and scenario.version >= behaviour.AMX_MLA
+    return scenario.platform == "cpu" and model is not None and model.uses_mla and not is_fast
+
+
+def asks_prefix_caching(launch: Launch, scenario: Scenario) -> bool:
+    model = scenario.model
+    is_early = scenario.version < behaviour.HYBRID_PREFIX_CACHING
+    uncached = model is not None and (
+        model.is_bidirectional
+        or model.is_encoder_decoder
+        or (model.has_recurrent_state and is_early)
+    )
+    return launch.switch("enable-prefix-caching", not uncached)
+
+
+def _is_pooling(launch: Launch, model: ModelShape | None) -> bool:
+    is_converted = launch.text("convert") in ("embed", "classify")
+    return is_converted or launch.text("runner") == "pooling" or bool(model and model.is_pooling)
+
+
+def _fraction(version: Version) -> float:
+    return DEFAULT_FRACTION if version >= behaviour.GRAPHS_ARE_BUDGETED else EARLY_FRACTION
+
+
+def _cache_bytes(launch: Launch, scenario: Scenario) -> int:
+    gibs = launch.env.get(CPU_CACHE_GIB, "") if scenario.platform == "cpu" else ""
+    return (int(gibs) * GIB if gibs.isdecimal() else 0) or launch.number(CACHE_BYTES)
+
+
+def _is_extensible(launch: Launch, scenario: Scenario) -> bool:
+    if scenario.version < behaviour.EXTENSIBLE_CACHE or scenario.platform not in GPU_PLATFORMS:
+        return False
+    if launch.number("num-gpu-blocks-override") or launch.switch("enable-elastic-ep"):
+        return False
+    # NIXL can share such a cache only over a rack's NVLink fabric, which we do not assume.
+    connector = str(launch.mapping("kv-transfer-config"))
+    is_shared = "Nixl" in connector or ("Mooncake" in connector and scenario.platform != "cuda")
+    is_fixed = scenario.platform == "xpu" and scenario.version >= behaviour.XPU_CACHE_IS_FIXED
+    return launch.switch("enable-extensible-kv-cache", not (is_shared or is_fixed))
 
 
 def _batch(launch: Launch, scenario: Scenario, length: int, least_tokens: int) -> tuple[int, int]:
@@ -170,51 +221,56 @@ def _item_tokens(launch: Launch, model: ModelShape) -> int:
 def _dtype(launch: Launch, scenario: Scenario, is_pooling: bool) -> str:
     if (name := launch.text("dtype", "auto")) != "auto":
         return DTYPE_NAMES.get(name, name)
-    lacks_bf16 = bool(scenario.gpus) and scenario.gpus[0].lacks_bfloat16
-    stored = scenario.model.dtype if scenario.model else "bfloat16"
-    if lacks_bf16 or stored == "float16" or (is_pooling and stored != "bfloat16"):
-        return "float16"
-    return "bfloat16"
+    model, usable = scenario.model, ["bfloat16", "float16", "float32"]
+    if scenario.gpus and scenario.gpus[0].lacks_bfloat16:
+        usable.remove("bfloat16")
+    if model and model.model_type in NO_FLOAT16:
+        usable.remove("float16")
+    stored = model.dtype if model else "bfloat16"
+    if stored in usable and stored != "float32":
+        return str(stored)
+    return "float16" if is_pooling and "float16" in usable else usable[0]
 
 
-def _cache_dtype(launch: Launch, model: ModelShape | None, dtype: str) -> str:
-    declared = model and model.quantization and model.quantization.fp8_cache
-    name = launch.text("kv-cache-dtype", "auto")
-    return name if name != "auto" else "fp8" if declared else dtype
+def _cache_dtype(launch: Launch, scenario: Scenario, dtype: str) -> str:
+    model = scenario.model
+    if (name := launch.text("kv-cache-dtype", "auto")) != "auto" or not model:
+        return dtype if name == "auto" else name
+    # Consumer Blackwell's only kernel for sparse MLA reads a packed fp8 cache.
+    is_consumer = behaviour.generation(scenario) == behaviour.CONSUMER_BLACKWELL
+    is_packed = model.is_compressed or (model.uses_sparse_mla and is_consumer)
+    return "fp8" if is_packed or (model.quantization and model.quantization.fp8_cache) else dtype
 
 
 def _block_size(scenario: Scenario) -> int:
-    return {"cpu": 128, "xpu": 64}.get(scenario.platform or "", 16)
+    if model := scenario.model:
+        if model.is_compressed:
+            return 256
+        if sparse := max((cache.sparse_block for cache in model.attention), default=0):
+            return sparse
+    if scenario.platform == "cpu":
+        return 128
+    is_indexed = model is not None and any(cache.index_bytes for cache in model.attention)
+    is_large = scenario.platform == "xpu" or scenario.version >= behaviour.LARGER_BLOCKS
+    return 64 if is_large or is_indexed else 16
 
 
-def _capture_sizes(
-    launch: Launch, scenario: Scenario, tokens: int, decode_tokens: int
-) -> tuple[int, ...]:
-    compilation = Launch.of(launch.mapping("compilation-config"))
-    if compilation.flags.get("cudagraph_mode") in ("NONE", "none", 0):
-        return ()
-    listed = launch.flags.get("cudagraph-capture-sizes")
-    listed = listed or compilation.flags.get("cudagraph_capture_sizes")
-    if isinstance(listed, list):
-        return tuple(sorted(size for size in listed if isinstance(size, int)))
-    is_blackwell = bool(scenario.gpus) and int(scenario.gpus[0].capability) == 10
-    largest = min(2 * decode_tokens, 1024 if is_blackwell else 512)
-    if (
-        scenario.model and scenario.model.model_type == "gpt_oss"
-    ):  # vLLM overrides it for this class
-        largest = 1024
-    largest = compilation.number("max_cudagraph_capture_size", largest)
-    largest = min(launch.number("max-cudagraph-capture-size", largest), tokens, 1 << 16)
-    small = range(1, 33) if launch.text("performance-mode") == "interactivity" else (1, 2, 4)
-    sizes = {*small, *range(8, 256, 8), *range(256, largest + 1, 16)}
-    return tuple(sorted(size for size in sizes if size <= largest))
-
-
-def _model_runner(launch: Launch, scenario: Scenario, is_pooling: bool) -> int:
-    forced, model = launch.env.get("VLLM_USE_V2_MODEL_RUNNER"), scenario.model
-    if forced in ("0", "1") and scenario.version < behaviour.EXTENSIBLE_CACHE:
+def _model_runner(
+    launch: Launch, scenario: Scenario, is_pooling: bool, speculation: Speculation
+) -> int:
+    forced, model, version = (
+        launch.env.get("VLLM_USE_V2_MODEL_RUNNER"),
+        scenario.model,
+        scenario.version,
+    )
+    if forced in ("0", "1") and version < behaviour.EXTENSIBLE_CACHE:
         return 1 + int(forced)
-    if scenario.version >= behaviour.RUNNER_V2_BY_DEFAULT or not model:
+    needs_v1 = (
+        speculation.method in (*LOOKUPS, "draft_model") and version < behaviour.RUNNER_V2_DRAFTS
+    )
+    if needs_v1 or version < behaviour.RUNNER_V2_FOR_DENSE:
+        return 1
+    if version >= behaviour.RUNNER_V2_BY_DEFAULT or not model:
         return 2
     is_early = not model.experts or model.architecture in behaviour.EARLY_RUNNER_V2
     return 2 if is_early and not (is_pooling or model.has_recurrent_state) else 1

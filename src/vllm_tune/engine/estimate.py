@@ -5,29 +5,19 @@ from dataclasses import dataclass, replace
 
 from vllm_tune.engine import behaviour, weights
 from vllm_tune.engine.budget import Budget, Failure
+from vllm_tune.engine.companions import Draft, draft_of, lora_bytes
 from vllm_tune.engine.cpu_backend import cpu_budget
 from vllm_tune.engine.cpu_placement import memory_nodes
 from vllm_tune.engine.defaults import LENGTH, Effective, resolve
-from vllm_tune.engine.gpu_memory import FITTED, Overheads, gpu_budget
+from vllm_tune.engine.gpu_memory import gpu_budget
 from vllm_tune.engine.kv_cache import CacheLayout, lay_out
 from vllm_tune.engine.layout import stage_layers
+from vllm_tune.engine.overheads import FITTED, Overheads
 from vllm_tune.engine.scenario import Scenario
 from vllm_tune.errors import CannotEstimateError
-from vllm_tune.models.shape import Attention, Format, ModelShape, Quantization, Recurrent
+from vllm_tune.models.shape import ModelShape
 from vllm_tune.settings.launch import Launch
 from vllm_tune.units import GIB, gib
-
-# `--quantization` methods that convert a 16-bit checkpoint as it loads.
-ON_LOAD = {
-    name: Quantization(name, Format(bits), {})
-    for name, bits in {
-        "fp8": 8,
-        "fp8_per_tensor": 8,
-        "fp8_per_block": 8,
-        "bitsandbytes": 4.13,
-    }.items()
-}
-DRAFTS_WITHOUT_WEIGHTS = ("ngram", "ngram_gpu", "suffix")
 
 
 @dataclass(frozen=True)
@@ -70,7 +60,7 @@ class Estimate:
     @property
     def needs_a_block_per_sequence(self) -> bool:
         has_state = any(group.kind == "state" for group in self.cache.groups)
-        return has_state and bool(self.effective.capture_sizes)
+        return has_state and bool(self.effective.graphs.decode)
 
     def requests_held(self, length: int) -> int | None:
         """Requests of this length that one replica's cache holds; None without a cache."""
@@ -83,9 +73,10 @@ class Estimate:
         if budget.failure:
             return budget.failure
         if budget.kv_cache_bytes <= 0 or (self.cache.groups and self.usable_blocks <= 0):
+            slots = f", {gib(budget.lora_bytes)} of it LoRA slots," if budget.lora_bytes else ""
             return Failure(
                 "no-memory-for-cache",
-                f"each rank needs {gib(budget.weights_bytes)} for weights and has "
+                f"each rank needs {gib(budget.weights_bytes)} for weights{slots} and has "
                 f"{gib(budget.total_bytes * effective.fraction)} of {gib(budget.total_bytes)}; "
                 f"with overheads that leaves {gib(budget.kv_cache_bytes)} for the KV cache",
             )
@@ -126,11 +117,15 @@ def estimate(launch: Launch, scenario: Scenario, terms: Overheads = FITTED) -> E
     effective = resolve(launch, scenario)
     if effective.layout.pp > len(model.layers):
         raise CannotEstimateError("there are more pipeline stages than layers")
+    loading = weights.loading_of(launch, scenario, effective)
+    draft = draft_of(effective.speculation, model, scenario.draft, loading)
     stages = [
-        _stage(launch, scenario, model, effective, index, layers, terms)
+        _stage(launch, scenario, effective, loading, draft, index, layers, terms)
         for index, layers in enumerate(stage_layers(len(model.layers), launch))
     ]
-    found = min(stages, key=lambda s: (not s.budget.failure, s.max_concurrency, s.spare_bytes))
+    # A stage with no cached layer sets no limit, unless its weights do not fit.
+    limiting = [s for s in stages if s.cache.block_bytes or s.budget.kv_cache_bytes <= 0] or stages
+    found = min(limiting, key=lambda s: (not s.budget.failure, s.max_concurrency, s.spare_bytes))
     if launch.flags.get(LENGTH) == "auto" and found.cache.groups and found.longest_context:
         effective = replace(effective, max_model_len=found.longest_context)
         return replace(found, effective=effective)
@@ -146,26 +141,44 @@ def try_estimate(launch: Launch, scenario: Scenario) -> Estimate | None:
 def _stage(
     launch: Launch,
     scenario: Scenario,
-    model: ModelShape,
     effective: Effective,
+    loading: weights.Loading,
+    draft: Draft,
     index: int,
     layers: range,
     terms: Overheads,
 ) -> Estimate:
-    layout = effective.layout
-    loading = weights.Loading(
-        layout,
-        effective.dtype_bytes,
-        model.quantization or ON_LOAD.get(launch.text("quantization")),
-        launch.switch("enable-expert-parallel"),
-        effective.loads_encoders,
-        scenario.gpus[0].capability if scenario.on_gpus else None,
+    model = scenario.model
+    assert model
+    slots = lora_bytes(launch, model, loading, layers)
+    weight_bytes = weights.rank_bytes(model, loading, layers) + slots
+    weight_bytes += draft.weights_bytes if index == effective.layout.pp - 1 else 0
+    budgets = _budgets(launch, scenario, model, effective, weight_bytes, index, layers, terms)
+    if not budgets:
+        raise CannotEstimateError("we have no memory model for this target")
+    budget = min(budgets, key=lambda b: (not b.failure, b.kv_cache_bytes))._replace(
+        lora_bytes=slots
     )
-    weight_bytes = weights.rank_bytes(model, loading, layers)
-    caches = [cache for layer in layers for cache in model.layers[layer].caches]
-    if index == layout.pp - 1:
-        draft_bytes, draft_caches = _draft(launch, scenario, model, loading)
-        weight_bytes, caches = weight_bytes + draft_bytes, caches + draft_caches
+    cache = lay_out(launch, scenario, effective, layers, draft.caches)
+    if override := launch.number("num-gpu-blocks-override"):
+        budget = budget._replace(kv_cache_bytes=override * cache.block_bytes, uncertainty_bytes=0)
+    blocks = max(budget.kv_cache_bytes, 0) // cache.block_bytes if cache.block_bytes else 0
+    reserved = 1 if blocks and scenario.version >= behaviour.NULL_BLOCK_RESERVED else 0
+    return Estimate(effective, budget, cache, blocks, blocks - reserved)
+
+
+def _budgets(
+    launch: Launch,
+    scenario: Scenario,
+    model: ModelShape,
+    effective: Effective,
+    weight_bytes: int,
+    index: int,
+    layers: range,
+    terms: Overheads,
+) -> list[Budget]:
+    """One for each distinct node or GPU that this stage runs on."""
+    layout = effective.layout
 
     def in_stage(rank: int) -> bool:
         return rank // layout.tp % layout.pp == index
@@ -173,44 +186,13 @@ def _stage(
     if host := scenario.cpu_host:
         nodes = memory_nodes(launch, host, scenario.version) or host.memory_nodes[:1]
         own_nodes = {node for rank, node in enumerate(nodes) if in_stage(rank)} or nodes
-        budgets = [cpu_budget(node, host, model, effective, weight_bytes) for node in own_nodes]
-    elif scenario.on_gpus:
-        offloaded = launch.flags.get("cpu-offload-gb")
-        weight_bytes -= min(int(offloaded * GIB), weight_bytes) if type(offloaded) is float else 0
-        gpus = scenario.visible_gpus(launch)[: layout.ranks] or scenario.gpus
-        own_gpus = {gpu for rank, gpu in enumerate(gpus) if in_stage(rank)} or set(gpus)
-        budgets = [
-            gpu_budget(gpu, scenario, model, effective, weight_bytes, len(layers), terms)
-            for gpu in own_gpus
-        ]
-    else:
-        budgets = []
-    if not budgets:
-        raise CannotEstimateError("we have no memory model for this target")
-    budget = min(budgets, key=lambda b: (not b.failure, b.kv_cache_bytes))
-    cache = lay_out(caches, launch, effective)
-    if override := launch.number("num-gpu-blocks-override"):
-        budget = budget._replace(kv_cache_bytes=override * cache.block_bytes, uncertainty_bytes=0)
-    blocks = max(budget.kv_cache_bytes, 0) // cache.block_bytes if cache.block_bytes else 0
-    null_blocks = blocks > 0 and scenario.version >= behaviour.NULL_BLOCK_RESERVED
-    return Estimate(effective, budget, cache, blocks, blocks - null_blocks)
-
-
-def _draft(
-    launch: Launch, scenario: Scenario, model: ModelShape, loading: weights.Loading
-) -> tuple[int, list[Attention | Recurrent]]:
-    """The weights and caches that speculative decoding adds."""
-    speculation = launch.mapping("speculative-config")
-    method = str(speculation.get("method") or launch.text("spec-method"))
-    if not (speculation or method) or method in DRAFTS_WITHOUT_WEIGHTS:
-        return 0, []
-    if draft := scenario.draft:
-        own = loading._replace(quantization=draft.quantization)
-        caches = [cache for layer in draft.layers for cache in layer.caches]
-        return weights.rank_bytes(draft, own, range(len(draft.layers))), caches
-    if "mtp" not in method and "eagle" not in method:
-        raise CannotEstimateError("the draft model's shape is unknown")
-    # An MTP or EAGLE head is one more attention layer like the target's last.
-    attending = [layer for layer in model.layers if any(type(c) is Attention for c in layer.caches)]
-    size = weights.layer_bytes(model, loading, [len(model.layers) - 1])
-    return round(size), list(attending[-1].caches if attending else ())
+        return [cpu_budget(node, host, model, effective, weight_bytes) for node in own_nodes]
+    if not scenario.on_gpus:
+        return []
+    offloaded = launch.flags.get("cpu-offload-gb")
+    weight_bytes -= min(int(offloaded * GIB), weight_bytes) if type(offloaded) is float else 0
+    gpus = scenario.visible_gpus(launch)[: layout.ranks] or scenario.gpus
+    return [
+        gpu_budget(gpu, launch, scenario, effective, weight_bytes, layers, terms)
+        for gpu in {gpu for rank, gpu in enumerate(gpus) if in_stage(rank)} or set(gpus)
+    ]

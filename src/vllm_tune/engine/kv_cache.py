@@ -1,31 +1,21 @@
-"""How vLLM lays out the KV cache: pages, groups and blocks."""
+"""How vLLM groups the layers' pages into blocks, and how many blocks a request takes."""
 
 import bisect
-from collections import Counter
-from collections.abc import Iterable, Mapping
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
 
+from vllm_tune.engine import behaviour
 from vllm_tune.engine.defaults import Effective
-from vllm_tune.errors import CannotEstimateError
-from vllm_tune.models.shape import Attention, Recurrent
+from vllm_tune.engine.pages import Group, Page, Storage, pages_of, storage_of
+from vllm_tune.engine.scenario import Scenario
+from vllm_tune.models.shape import Attention, ModelShape, Recurrent
 from vllm_tune.settings.launch import Launch
-from vllm_tune.units import ceil_div, round_up
+from vllm_tune.units import ceil_div
 
-ELEMENT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
-ELEMENT_BYTES |= dict.fromkeys(("fp8", "fp8_e4m3", "fp8_e5m2", "fp8_inc", "fp8_ds_mla"), 1)
-# Sparse MLA's fp8 cache keeps scales, and its RoPE part in bf16.
-SPARSE_FP8_TOKEN_BYTES = 656
-# Hybrid MLA kernels need blocks in multiples of this.
-MLA_BLOCK_ALIGNMENT = 128
-
-
-class Group(NamedTuple):
-    """Layers that share one block table."""
-
-    kind: str
-    window: int
-    block_size: int
+# Kinds of layer whose counts differ by less than this are padded to the larger, not split.
+PADDED_RATIO = 1.5
 
 
 @dataclass(frozen=True)
@@ -36,6 +26,8 @@ class CacheLayout:
     block_bytes: int
     # Decode context parallelism spreads a request's tokens over this many ranks.
     context_ranks: int = 1
+    # What a request holds in each group of recurrent layers.
+    state_blocks: int = 1
 
     def request_blocks(self, length: int, tokens_in_flight: int | None = None) -> int:
         """The most blocks that one request of this length can hold."""
@@ -48,7 +40,7 @@ class CacheLayout:
 
     def _group_blocks(self, group: Group, length: int, in_flight: int) -> int:
         if group.kind == "state":
-            return 1 + self.effective.prefix_caching + self.effective.speculative_tokens
+            return self.state_blocks
         if group.kind == "sliding":  # a window need not start on a block's edge
             return ceil_div(min(group.window - 1 + in_flight, length), group.block_size) + 1
         if group.kind == "chunked":
@@ -63,58 +55,81 @@ class CacheLayout:
         return bisect.bisect_right(range(1, at_most + 1), blocks, key=self.request_blocks)
 
 
-def _token_bytes(cache: Attention, effective: Effective) -> int:
-    if not (element := ELEMENT_BYTES.get(effective.cache_dtype)):
-        raise CannotEstimateError(f"we do not model a {effective.cache_dtype} KV cache")
-    if cache.index_bytes and element == 1:
-        return SPARSE_FP8_TOKEN_BYTES + cache.index_bytes
-    heads = max(1, cache.kv_heads // effective.layout.tp)  # MLA has one, so TP never divides it
-    return heads * cache.width * element + cache.index_bytes
-
-
-def _state_bytes(cache: Recurrent, launch: Launch, effective: Effective) -> int:
-    tp = effective.layout.tp
-    conv_element = ELEMENT_BYTES.get(launch.text("mamba-cache-dtype"), effective.dtype_bytes)
-    default = 4 if cache.state_is_float32 else conv_element
-    state_element = ELEMENT_BYTES.get(launch.text("mamba-ssm-cache-dtype"), default)
-    channels = cache.conv_channels + round_up(cache.groups, tp) * cache.group_channels
-    history = cache.conv_kernel - 1 + effective.speculative_tokens
-    return (channels * history * conv_element + cache.state_elements * state_element) // tp
-
-
 def lay_out(
-    caches: Iterable[Attention | Recurrent], launch: Launch, effective: Effective
+    launch: Launch,
+    scenario: Scenario,
+    effective: Effective,
+    stage: range,
+    drafts: tuple[Attention | Recurrent, ...],
 ) -> CacheLayout:
-    counts = Counter(caches)
-    token_bytes = {c: _token_bytes(c, effective) for c in counts if isinstance(c, Attention)}
-    states = [_state_bytes(c, launch, effective) for c in counts if isinstance(c, Recurrent)]
-    block_size = effective.block_size
-    if states and token_bytes:  # blocks grow until an attention page can hold a whole state
-        is_latent = any(cache.is_latent for cache in token_bytes)
-        alignment = max(block_size, MLA_BLOCK_ALIGNMENT * is_latent)
-        block_size = round_up(ceil_div(max(states), max(token_bytes.values())), alignment)
+    """The groups are those of the whole model, and a block holds this stage's part of one."""
+    model = scenario.model
+    assert model
+    groups, block_bytes = _plan(model, drafts, storage_of(launch, scenario, effective), stage)
     context_ranks = launch.number("decode-context-parallel-size", 1)
-    # A KV connector turns the hybrid manager off unless the config says otherwise.
-    whole = launch.switch("disable-hybrid-kv-cache-manager", "kv-transfer-config" in launch.flags)
-    if whole and any(cache.kind == "full" for cache in token_bytes):
-        kinds = dict.fromkeys(token_bytes, ("full", 0))
-    else:
-        kinds = {cache: (cache.kind, cache.window) for cache in token_bytes}
-    if not states and len(set(kinds.values())) <= 1:
-        groups = {Group(*kind, block_size): 1 for kind in kinds.values()}
-        block_bytes = block_size * sum(size * counts[c] for c, size in token_bytes.items())
-        return CacheLayout(effective, groups, block_bytes, context_ranks)
+    return CacheLayout(
+        effective, groups, block_bytes, context_ranks, _state_blocks(model, scenario, effective)
+    )
 
-    # Every group must have the same page, so narrower layers get longer blocks, or padding.
-    page = max([*states, *(size * block_size for size in token_bytes.values())])
-    layers: Counter[Group] = Counter()
-    for cache, count in counts.items():
-        if isinstance(cache, Recurrent):
-            layers[Group("state", 0, 0)] += count
-        else:
-            ratio, rest = divmod(page, token_bytes[cache] * block_size)
-            layers[Group(*kinds[cache], block_size * (1 if rest else ratio))] += count
-    fewest, most = min(layers.values()), max(layers.values())
-    group_layers = most if most < 1.5 * fewest else fewest
-    groups = {group: ceil_div(count, group_layers) for group, count in layers.items()}
-    return CacheLayout(effective, groups, page * group_layers, context_ranks)
+
+def _state_blocks(model: ModelShape, scenario: Scenario, effective: Effective) -> int:
+    blocks = 1 + effective.speculative_tokens
+    if not effective.prefix_caching:
+        return blocks
+    states = [cache for cache in model.caches if isinstance(cache, Recurrent)]
+    is_mamba = any(state.groups for state in states)
+    since = behaviour.MAMBA_CHECKPOINTS if is_mamba else behaviour.STATE_CHECKPOINTS
+    is_convolution = not any(state.state_elements for state in states)
+    has_checkpoint = scenario.version >= since and not (is_convolution and scenario.cpu_host)
+    return blocks + (2 if has_checkpoint else 1)
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(
+    model: ModelShape, drafts: tuple[Attention | Recurrent, ...], storage: Storage, stage: range
+) -> tuple[Mapping[Group, int], int]:
+    layers = [layer.caches for layer in model.layers]
+    layers[-1] += drafts
+    buckets = defaultdict(list)
+    for page in pages_of(layers, storage):
+        buckets[page.group].append(page)
+    tables = list(buckets.values())
+    if len(tables) > 1:
+        tables = _packed(tables) if model.is_compressed else _equalised(tables)
+    own = (sum(page.size_bytes for page in table if page.layer in stage) for table in tables)
+    return Counter(table[0].group for table in tables), max(own, default=0)
+
+
+def _equalised(buckets: list[list[Page]]) -> list[list[Page]]:
+    """Every page gets the same size, and every table the same number of them."""
+    size = max(page.size_bytes for bucket in buckets for page in bucket)
+    widened = defaultdict(list)
+    for page in (page for bucket in buckets for page in bucket):
+        # A narrower layer gets longer blocks where they fill the page, and else padding.
+        ratio, rest = divmod(size, page.size_bytes)
+        group = page.group._replace(block_size=page.group.block_size * (1 if rest else ratio))
+        widened[group].append(Page(group, size, page.layer))
+    fewest, most = min(map(len, widened.values())), max(map(len, widened.values()))
+    each = most if most < PADDED_RATIO * fewest else fewest
+    return [table for pages in widened.values() for table in _dealt(pages, each)]
+
+
+def _dealt(pages: list[Page], each: int) -> list[list[Page]]:
+    tables = ceil_div(len(pages), each)
+    return [pages[first::tables] for first in range(tables)]
+
+
+def _packed(buckets: list[list[Page]]) -> list[list[Page]]:
+    """Pages keep their sizes. A table repeats its bucket's pattern of sizes, as often as wastes
+    least; a bucket with no even pattern stays whole."""
+    counts = [Counter(page.size_bytes for page in bucket) for bucket in buckets]
+    repeats = [max(count.values()) if len(set(count.values())) == 1 else 0 for count in counts]
+    least = max((n for n, count in zip(repeats, counts, strict=True) if len(count) > 1), default=0)
+    candidates = range(max(repeats), max(least, 1) - 1, -1)
+    each = min(candidates, key=lambda size: sum(-n % size for n in repeats), default=1)
+    tables = []
+    for bucket, repeat in zip(buckets, repeats, strict=True):
+        number = ceil_div(repeat, each) or 1
+        layers = sorted({page.layer for page in bucket})
+        tables += [[p for p in bucket if p.layer in layers[i::number]] for i in range(number)]
+    return tables

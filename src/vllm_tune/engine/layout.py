@@ -1,8 +1,11 @@
 """How a model is spread over ranks, and which spreads vLLM refuses."""
 
+import functools
 import math
+from typing import NamedTuple
 
 from vllm_tune.engine import behaviour
+from vllm_tune.engine.architectures import lacks_pipeline
 from vllm_tune.engine.scenario import Scenario
 from vllm_tune.models.shape import ModelShape, Recurrent
 from vllm_tune.settings.launch import Launch
@@ -10,6 +13,8 @@ from vllm_tune.settings.ranks import Layout
 from vllm_tune.settings.release import Version
 from vllm_tune.units import round_up
 
+CONTEXT_RANKS = "decode-context-parallel-size"
+PART_NAMES = {"mlp": "MLP", "shared": "shared expert", "experts": "experts"}
 VOCAB_PADDING = 64
 FINEST_BLOCK = 32
 # The CPU's shared-memory all-reduce is compiled for these group sizes only.
@@ -25,11 +30,13 @@ def tp_sizes(platform: str | None, devices: int) -> list[int]:
 
 def layout_is_accepted(launch: Launch, scenario: Scenario) -> bool:
     """Whether vLLM can spread the model over the launch's ranks. It needs no estimate."""
-    if group_problem(launch, scenario):
+    if group_problem(launch, scenario) or context_problem(launch, scenario.model):
         return False
-    model = scenario.model
+    model, layout = scenario.model, Layout.of(launch)
     return not model or not (
-        head_problem(model, Layout.of(launch)) or shard_problem(model, launch, scenario.version)
+        head_problem(model, layout)
+        or pipeline_problem(model, layout, scenario.version)
+        or shard_problem(model, launch, scenario.version)
     )
 
 
@@ -62,7 +69,7 @@ def head_problem(model: ModelShape, layout: Layout) -> str | None:
         return f"{model.attention_heads} attention heads do not divide by TP={tp}"
     if not model.uses_mla and model.kv_heads % tp and tp % model.kv_heads:
         return f"{model.kv_heads} KV heads neither divide by TP={tp} nor replicate across it"
-    has_mlp = any("mlp" in layer.parameters for layer in model.layers)
+    has_mlp = "mlp" in _first_layers(model)
     widths = {
         "MLP width": model.mlp_size if has_mlp else 0,
         "padded vocabulary": round_up(model.vocab_size, VOCAB_PADDING),
@@ -77,33 +84,76 @@ def head_problem(model: ModelShape, layout: Layout) -> str | None:
     return None
 
 
-def shard_problem(model: ModelShape, launch: Launch, version: Version) -> str | None:
+def pipeline_problem(model: ModelShape, layout: Layout, version: Version) -> str | None:
+    if layout.pp > 1 and lacks_pipeline(model, version):
+        return f"vLLM cannot split {model.architecture} into pipeline stages"
+    return None
+
+
+def context_problem(launch: Launch, model: ModelShape | None) -> str | None:
+    """Decode context parallelism divides the tokens among ranks that hold the same heads."""
+    ranks, tp = launch.number(CONTEXT_RANKS, 1), Layout.of(launch).tp
+    if ranks == 1 or launch.number("prefill-context-parallel-size", 1) > 1:
+        return None
+    if tp % ranks:
+        return f"TP={tp} does not divide into groups of {ranks}"
+    if not model or not model.attention_heads:
+        return None
+    if any(cache.kind != "full" for cache in model.attention):
+        return "it does not work with windowed attention"
+    if not model.uses_mla and tp // model.kv_heads < ranks:
+        return f"at TP={tp}, {model.kv_heads} KV heads are not each held by {ranks} ranks"
+    return None
+
+
+class ShardProblem(NamedTuple):
+    message: str
+    # Expert parallelism would leave these whole.
+    is_in_experts: bool = False
+
+
+@functools.lru_cache(maxsize=256)
+def _first_layers(model: ModelShape) -> dict[str, int]:
+    """For each part, the first layer that has it."""
+    layers = reversed(list(enumerate(model.layers)))
+    return {part: index for index, layer in layers for part, n in layer.parameters.items() if n}
+
+
+def shard_problem(model: ModelShape, launch: Launch, version: Version) -> ShardProblem | None:
     """Whether experts and quantization blocks survive being cut into shards."""
-    layout = Layout.of(launch)
+    layout, first = Layout.of(launch), _first_layers(model)
     # Without expert parallelism, vLLM cuts each expert across the DP ranks too.
     expert_ranks = layout.tp * layout.dp
     shards = {"mlp": (model.mlp_size, layout.tp)}
     if not launch.switch("enable-expert-parallel"):
         shards["experts"] = (model.expert_size, expert_ranks)
     elif 0 < model.experts < expert_ranks:
-        return f"{model.experts} experts cannot fill {expert_ranks} ranks"
-    quantization = model.quantization
+        return ShardProblem(f"{model.experts} experts cannot fill {expert_ranks} ranks")
+    # With expert parallelism across replicas, every rank holds the shared expert whole.
+    if "shared" in first and ("experts" in shards or layout.dp == 1):
+        row = (3 if model.is_gated else 2) * model.hidden_size
+        shards["shared"] = (model.layers[first["shared"]].parameters["shared"] // row, layout.tp)
     for part, (width, ranks) in shards.items():
-        index = next((i for i, layer in enumerate(model.layers) if part in layer.parameters), None)
-        if index is None or ranks == 1:
-            continue
-        if width % ranks:
-            return f"the {part} width of {width:,} does not divide by {ranks} ranks"
-        if not quantization or not (stored := quantization.format_of(index, part)):
-            continue
-        shard = width // ranks
-        is_strict = quantization.method in ("compressed-tensors", "quark") or (
-            quantization.method == "fp8" and version < behaviour.FINER_EXPERT_BLOCKS
+        if part in first and (message := _cut(model, part, width, ranks, version)):
+            return ShardProblem(message, is_in_experts=part == "experts")
+    return None
+
+
+def _cut(model: ModelShape, part: str, width: int, ranks: int, version: Version) -> str | None:
+    name, quantization = PART_NAMES[part], model.quantization
+    if width % ranks:
+        return f"the {name} width of {width:,} does not divide by {ranks} ranks"
+    stored = quantization and quantization.format_of(_first_layers(model)[part], part)
+    if not quantization or not stored or (ranks == 1 and not stored.kind.startswith("int")):
+        return None
+    shard = width // ranks
+    is_strict = quantization.method in ("compressed-tensors", "quark") or (
+        quantization.method == "fp8" and version < behaviour.FINER_EXPERT_BLOCKS
+    )
+    refines = math.gcd(stored.block, shard, model.hidden_size) >= FINEST_BLOCK
+    if shard % stored.block and (part != "experts" or is_strict or not refines):
+        return (
+            f"{ranks} rank(s) cut the {name} into shards of {shard:,}, "
+            f"not a whole number of quantization blocks of {stored.block}"
         )
-        refines = math.gcd(stored.block, shard, model.hidden_size) >= FINEST_BLOCK
-        if shard % stored.block and (part == "mlp" or is_strict or not refines):
-            return (
-                f"{ranks} ranks cut the {part} into shards of {shard:,}, "
-                f"not a whole number of quantization blocks of {stored.block}"
-            )
     return None

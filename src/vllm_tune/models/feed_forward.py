@@ -1,6 +1,7 @@
 """The dense and expert feed-forward blocks of each layer."""
 
 from vllm_tune.models.fields import Fields
+from vllm_tune.units import round_up
 
 ACTIVATION_KEYS = ("mlp_hidden_act", "hidden_act", "activation_function", "activation")
 UNGATED_BY_DEFAULT = ("falcon", "gpt2", "bloom", "mpt", "t5", "opt")
@@ -18,6 +19,9 @@ def is_gated(text: Fields) -> bool:
 
 def mlp_size(text: Fields) -> int:
     size = text.size("mlp", 4 * text.require("hidden"))
+    if text.get("block_auto_adjust_ff_dim"):  # the config gives the width of an ungated MLP
+        gated = int(size * 2 / 3) * (text.get("block_ffn_dim_multiplier") or 1)
+        return round_up(int(gated), text.size("block_multiple_of", 1))
     # The first Qwen counts the gate and up projections together.
     return size // 2 if text.get("model_type") == "qwen" else size
 
@@ -31,6 +35,8 @@ def has_experts(text: Fields, index: int) -> bool:
         return False
     if index in (text.get("mlp_only_layers") or ()):
         return False
+    if isinstance(types := text.get("mlp_layer_types"), list):
+        return bool(types[index] != "dense")
     if isinstance(frequency := text.get("moe_layer_freq"), list):
         return bool(frequency[index])
     if listed := text.get("moe_layers_enum"):
@@ -40,20 +46,26 @@ def has_experts(text: Fields, index: int) -> bool:
     return (index + 1) % text.size("decoder_sparse_step interleave_moe_layer_step", 1) == 0
 
 
+def _matrices(text: Fields) -> int:
+    return 3 if is_gated(text) else 2
+
+
 def dense(text: Fields) -> dict[str, int]:
-    return {"mlp": (2 + is_gated(text)) * text.require("hidden") * mlp_size(text)}
+    return {"mlp": _matrices(text) * text.require("hidden") * mlp_size(text)}
 
 
 def experts(text: Fields) -> dict[str, int]:
     hidden, size, count = text.require("hidden"), text.require("expert_size"), expert_count(text)
-    matrices = 2 + is_gated(text)
+    matrices = _matrices(text)
     # Experts may work in a narrower space, between two shared projections.
     latent = text.size("moe_latent_size routed_expert_hidden_size")
-    always_shares = bool(text.size("intermediate_size_mlp"))
-    shared = text.size("shared_size") or size * text.size("shared_experts", always_shares)
+    implied = 1 if text.size("intermediate_size_mlp") else 0
+    shared = text.size("shared_size") or size * text.size("shared_experts", implied)
     parameters = {
         "experts": count * matrices * (latent or hidden) * size,
-        "shared": matrices * hidden * shared + 2 * hidden * latent,
+        "shared": matrices * hidden * shared,
         "router": hidden * count,
     }
+    if latent:
+        parameters["latent"] = 2 * hidden * latent
     return parameters | dense(text) if text.get("enable_moe_block") else parameters

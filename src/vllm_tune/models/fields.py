@@ -15,17 +15,18 @@ NAMES = {
     " num_attention_groups",
     "head_size": "head_dim hidden_size_per_head kv_channels d_kv attention_head_dim",
     "vocab": "padded_vocab_size vocab_size",
-    "mlp": "intermediate_size_mlp intermediate_size ffn_hidden_size n_inner d_ff ffn_dim"
-    " decoder_ffn_dim encoder_ffn_dim hidden_dim block_ff_dim",
+    "mlp": "intermediate_size_mlp dense_intermediate_size intermediate_size ffn_hidden_size"
+    " n_inner d_ff ffn_dim decoder_ffn_dim encoder_ffn_dim hidden_dim block_ff_dim",
     "experts": "num_experts moe_num_experts n_routed_experts num_local_experts",
     "top_k": "num_experts_per_tok num_experts_per_token top_k_experts moe_topk moe_top_k moe_k",
-    "expert_size": "moe_intermediate_size expert_intermediate_size intermediate_size",
+    "expert_size": "moe_intermediate_size expert_intermediate_size expert_ffn_hidden_size"
+    " intermediate_size",
     "shared_size": "shared_expert_intermediate_size moe_shared_expert_intermediate_size"
     " shared_intermediate_size share_expert_dim",
     "shared_experts": "n_shared_experts num_shared_experts moe_num_shared_experts"
     " num_shared_expert",
     "dense_prefix": "first_k_dense_replace num_dense_layers moe_layer_start_index",
-    "draft_layers": "num_nextn_predict_layers mtp_num_hidden_layers",
+    "draft_layers": "num_nextn_predict_layers mtp_num_hidden_layers num_mtp_modules",
     "state_size": "ssm_state_size mamba_d_state state_size",
     "conv_kernel": "conv_kernel mamba_d_conv",
     "mamba_heads": "mamba_num_heads mamba_n_heads",
@@ -36,14 +37,24 @@ NAMES = {
 
 
 class Fields:
-    def __init__(self, values: Mapping[str, Any]) -> None:
+    def __init__(self, values: Mapping[str, Any], asked: set[str] | None = None) -> None:
         self.values = values
-        self.get = values.get
+        # Every key that was looked up, so that the others can be named as not modelled.
+        self.asked = set() if asked is None else asked
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self.asked.add(key)
+        return self.values.get(key, default)
+
+    def overridden(self, values: Mapping[str, Any]) -> "Fields":
+        return Fields({**self.values, **values}, self.asked) if values else self
 
     def size(self, name: str, default: int = 0) -> int:
         """A positive whole number by our name for it, or by its own key."""
-        for key in NAMES.get(name, name).split():
-            value = self.get(key)
+        keys = NAMES.get(name, name).split()
+        self.asked.update(keys)
+        for key in keys:
+            value = self.values.get(key)
             value = value[0] if isinstance(value, list) and value else value
             if isinstance(value, str) and name in NAMES:  # falling back would give a wrong size
                 raise CannotEstimateError(f"its config.json gives {key} as text, not a number")

@@ -12,6 +12,10 @@ KINDS = {
     "attention": "full",
     "*": "full",
     "deepseek_sparse_attention": "full",
+    "indexed_attention": "full",
+    "minimax_m3_sparse": "full",
+    "compressed_sparse_attention": "sliding",
+    "heavily_compressed_attention": "sliding",
     "sliding_attention": "sliding",
     "chunked_attention": "chunked",
     "linear_attention": "recurrent",
@@ -25,24 +29,18 @@ KINDS = {
 }
 # Keys that announce a cache layout which nothing here models.
 UNKNOWN_LAYOUTS = {
-    "compress_ratios": "compressed attention",
-    "compress_rates": "compressed attention",
-    "cross_attention_layers": "interleaved cross-attention",
-    "block_configs": "a different block in each layer",
     "hybrid_layer_ids": "attention blocks shared between layers",
-    "layer_group_size": "grouped linear attention",
-    "sparse_attention_config": "block-sparse attention",
     "cla_share_factor": "cross-layer attention",
     "total_ut_steps": "looped layers",
-    "zero_expert_num": "shortcut-connected experts",
 }
 RECURRENT_KEY = re.compile(r"mamba|ssm|rwkv|lightning|recurrent|state_size|^linear_att|lru_width")
 # vLLM expands these models' latents and caches whole heads.
 EXPANDED_LATENTS = ("minicpm3",)
+INDEXED_RATIO = 4
 
 
 def layer_kinds(text: Fields, count: int) -> list[str]:
-    """full, sliding, chunked, recurrent or parallel; moe or mlp for a layer with no mixer."""
+    """full, sliding, chunked, cross, recurrent or parallel; moe or mlp where there is no mixer."""
     for key, description in UNKNOWN_LAYOUTS.items():
         if text.get(key) and text.get("use_cla") is not False:
             raise CannotEstimateError(f"we do not model {description} ({key})")
@@ -64,6 +62,10 @@ def listed_layers(text: Fields) -> list[str]:
 def _implied_kind(text: Fields, index: int) -> str:
     if linear := text.section("linear_attn_config").get("kda_layers"):
         return "recurrent" if index + 1 in linear else "full"
+    if index in (text.get("cross_attention_layers") or ()):
+        return "cross"
+    if period := text.size("layer_group_size"):
+        return "recurrent" if (index + 1) % period else "full"
     if period := text.size("attn_layer_period"):
         return "full" if index % period == text.size("attn_layer_offset") else "recurrent"
     if attending := text.get("attn_layer_indices") or text.get("full_attn_idxs"):
@@ -108,23 +110,67 @@ def head_size(text: Fields) -> int:
 def attention(text: Fields, kind: str) -> Layer:
     if text.size("kv_lora_rank"):
         return _latent_attention(text)
+    if text.size("o_lora_rank"):
+        return _compressed_attention(text)
     hidden, heads = text.require("hidden"), text.require("heads")
     shared_heads, key = kv_heads(text), head_size(text)
-    if kind == "sliding":
-        shared_heads = text.size("swa_num_key_value_heads", shared_heads)
-        key = text.size("swa_head_dim", key)
-    else:
+    if kind != "sliding":
         shared_heads = text.size("num_global_key_value_heads", shared_heads)
         key = text.size("global_head_dim", key)
     value = text.size("v_head_dim", key)
     # The full-attention layers of gated-delta models project a gate beside each query.
     query = key * (2 if text.size("linear_num_value_heads") else 1)
     window = text.size("attention_chunk_size" if kind == "chunked" else "sliding_window")
-    cache = Attention(kind, shared_heads, key + value, 0 if kind == "full" else window)
+    sparse = text.section("sparse_attention_config")
+    index = sparse.size("sparse_index_dim")
+    cache = Attention(
+        kind,
+        shared_heads,
+        key + value,
+        0 if kind == "full" else window,
+        index_bytes=2 * index,
+        sparse_block=sparse.size("sparse_block_size"),
+    )
     parameters = {
         "attention": hidden * heads * (query + value),
         "key_value": hidden * shared_heads * (key + value),
     }
+    if index:
+        parameters["latent"] = hidden * index * (1 + sparse.size("sparse_num_index_heads"))
+    return Layer((cache,), parameters)
+
+
+def _fp8_index_bytes(text: Fields) -> int:
+    """With a float32 scale for every 128 elements."""
+    return text.size("index_head_dim") * 33 // 32
+
+
+def _compressed_attention(text: Fields) -> Layer:
+    """One latent head in a short window, and older tokens pooled by a learned compressor."""
+    hidden, heads, width = text.require("hidden"), text.require("heads"), head_size(text)
+    query_latent, out_latent = text.require("q_lora_rank"), text.require("o_lora_rank")
+    ratio = text.size("compress_ratio")
+    # The finer layers overlap their pools, and pick among them by an index.
+    is_indexed = ratio == INDEXED_RATIO
+    index = text.size("index_head_dim") if is_indexed else 0
+    pooled = 4 * (width + index) if is_indexed else 2 * width if ratio > 1 else 0
+    parameters = {
+        "attention": heads * width * (query_latent + out_latent)
+        + text.require("o_groups") * out_latent * hidden,
+        "latent": hidden * (query_latent + width)
+        + index * query_latent * text.size("index_n_heads"),
+        # Compressors are never quantized or split, like routers.
+        "router": hidden * pooled,
+    }
+    cache = Attention(
+        "sliding",
+        kv_heads=1,
+        width=width,
+        window=text.require("sliding_window"),
+        is_latent=True,
+        index_bytes=_fp8_index_bytes(text) if is_indexed else 0,
+        compression=max(ratio, 1),
+    )
     return Layer((cache,), parameters)
 
 
@@ -136,14 +182,14 @@ def _latent_attention(text: Fields) -> Layer:
     index = text.size("index_head_dim")
     indexer = index * (hidden + query_latent * text.size("index_n_heads"))
     per_head = (query_latent or hidden) * (plain + rope) + latent * (plain + value) + value * hidden
+    gate = value * hidden if text.get("mla_use_output_gate") else 0
     parameters = {
-        "attention": heads * per_head,
+        "attention": heads * (per_head + gate),
         "latent": hidden * (query_latent + latent + rope) + indexer,
     }
     if text.get("model_type") in EXPANDED_LATENTS:
         return Layer((Attention("full", heads, 2 * (plain + rope)),), parameters)
-    # The index is fp8, with a float32 scale for every 128 elements.
-    cache = Attention("full", 1, latent + rope, is_latent=True, index_bytes=index + index // 32)
+    cache = Attention("full", 1, latent + rope, is_latent=True, index_bytes=_fp8_index_bytes(text))
     return Layer((cache,), parameters)
 
 
@@ -161,6 +207,10 @@ def recurrent(text: Fields) -> Layer:
         inner = delta.require("num_heads") * size
         state = Recurrent(3 * inner, delta.size("short_conv_kernel_size", 4), inner * size, True)
         return _layer(state, hidden * inner * (5 if delta.get("use_full_rank_gate") else 4))
+    if text.size("layer_group_size"):  # lightning attention
+        size = text.size("head_size", hidden // text.require("heads"))
+        inner = text.require("heads") * size
+        return _layer(Recurrent(0, 1, inner * size), 5 * hidden * inner)
     if kernel := text.size("conv_L_cache"):  # short convolution
         return _layer(Recurrent(hidden, kernel, 0), 4 * hidden * hidden)
     return _mamba(text, hidden)

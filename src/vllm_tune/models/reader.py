@@ -8,9 +8,12 @@ from typing import Any, NamedTuple
 from vllm_tune.errors import CannotEstimateError
 from vllm_tune.models import feed_forward, mixers
 from vllm_tune.models.class_defaults import with_class_defaults
+from vllm_tune.models.encoders import read_encoders
 from vllm_tune.models.fields import MAX_LAYERS, Fields
+from vllm_tune.models.layers import read_layers
 from vllm_tune.models.quantization import read_quantization
-from vllm_tune.models.shape import Attention, Layer, ModelShape
+from vllm_tune.models.shape import Layer, ModelShape
+from vllm_tune.models.unread import unread_fields
 from vllm_tune.settings.values import merge
 
 # vLLM takes the smallest of these, unless model_max_length is given.
@@ -48,6 +51,8 @@ def read_shape(files: ModelFiles, overrides: Mapping[str, Any] | None = None) ->
 def _read(config: Fields, files: ModelFiles) -> ModelShape:
     text = config.decoder()
     count = text.size("layers") or len(mixers.listed_layers(text)) or text.require("layers")
+    if text.size("zero_expert_num"):  # it counts both halves of each layer
+        count = text.size("num_layers", count // 2)
     if count > MAX_LAYERS:
         raise CannotEstimateError(f"it has more than {MAX_LAYERS} layers")
     architecture = str((config.get("architectures") or [""])[0])
@@ -61,66 +66,53 @@ def _read(config: Fields, files: ModelFiles) -> ModelShape:
     per_layer_inputs = count * text.size("hidden_size_per_layer_input")
     lengths = filter(None, map(text.size, LENGTH_KEYS.split()))
     dtypes = (part.get(key) for part in (config, text) for key in ("dtype", "torch_dtype"))
+    by_layer = text.section("per_layer_config")
+    own_head_sizes = (by_layer.section(key).size("head_size") for key in by_layer.values)
     shape = ModelShape(
         model_type=str(config.get("model_type", "")),
         architecture=architecture,
         layers=(Layer((), {}),) * count,
         attention_heads=text.size("heads"),
         kv_heads=mixers.kv_heads(text),
-        head_size=max(mixers.head_size(text), text.size("global_head_dim")),
+        head_size=max(mixers.head_size(text), text.size("global_head_dim"), *own_head_sizes),
         hidden_size=hidden,
         vocab_size=vocab,
         dtype=next((str(dtype).removeprefix("torch.") for dtype in dtypes if dtype), None),
         position_limit=text.size("model_max_length") or min(lengths, default=None),
         rope=_rope(text),
+        rotary_share=float(
+            text.get("partial_rotary_factor")
+            or text.section("rope_parameters").get("partial_rotary_factor")
+            or 1
+        ),
         mlp_size=feed_forward.mlp_size(text),
         experts=feed_forward.expert_count(text),
         experts_per_token=text.size("top_k", 1),
         expert_size=text.size("expert_size"),
         is_gated=feed_forward.is_gated(text),
         embedding_parameters=vocab * (hidden + per_layer_inputs) + 3 * hidden * per_layer_inputs,
-        head_parameters=0 if is_tied or is_pooling else vocab * hidden,
-        encoder_parameters=_encoder_parameters(config, hidden),
+        head_parameters=0
+        if is_tied or is_pooling
+        else text.size("draft_vocab_size", vocab) * hidden,
+        encoders=read_encoders(config, hidden),
         image_tokens=config.size("mm_tokens_per_image")
-        or config.size("vision_soft_tokens_per_image") * media_attends_both_ways,
-        video_tokens=VIDEO_TOKENS * media_attends_both_ways,
+        or (config.size("vision_soft_tokens_per_image") if media_attends_both_ways else 0),
+        video_tokens=VIDEO_TOKENS if media_attends_both_ways else 0,
         draft_layers=text.size("draft_layers"),
+        has_sinks=text.get("model_type") == "gpt_oss"
+        or bool(text.get("add_swa_attention_sink_bias")),
         is_pooling=is_pooling or is_bidirectional,
         is_bidirectional=is_bidirectional,
         is_encoder_decoder=bool(config.get("is_encoder_decoder")),
         checkpoint_bytes=files.checkpoint_bytes,
+        has_remote_config="AutoConfig" in config.section("auto_map").values,
     )
     try:
-        kinds = mixers.layer_kinds(text, count)
-        layers = tuple(_layer(text, shape, kinds, index) for index in range(count))
-        return replace(
-            shape, layers=layers, quantization=read_quantization(config, files.quant_config)
-        )
+        quantization = read_quantization(config, files.quant_config)
+        shape = replace(shape, layers=read_layers(text, shape), quantization=quantization)
+        return replace(shape, unread_fields=unread_fields(text, shape))
     except CannotEstimateError as error:
         return replace(shape, unknown_layout=error.cause)
-
-
-def _layer(text: Fields, shape: ModelShape, kinds: list[str], index: int) -> Layer:
-    kind = kinds[index]
-    has_experts = kind == "moe" or (kind != "mlp" and feed_forward.has_experts(text, index))
-    mlp = feed_forward.experts(text) if has_experts else feed_forward.dense(text)
-    if kind in ("moe", "mlp"):
-        return Layer((), mlp)
-    if "moe" in kinds or "mlp" in kinds or not shape.attention_heads:
-        mlp = {}  # each layer holds one block
-    if kind == "recurrent":
-        return mixers.join(mixers.recurrent(text), mlp)
-    if kind == "parallel":
-        return mixers.join(mixers.attention(text, "full"), mixers.recurrent(text), mlp)
-    attention = mixers.attention(text, kind)
-    reuses_a_cache = index >= len(kinds) - text.size("num_kv_shared_layers")
-    if reuses_a_cache or shape.is_bidirectional:
-        return mixers.join(attention.parameters, mlp)
-    if shape.is_encoder_decoder:
-        window = text.size("max_source_positions", shape.position_limit or 0)
-        cross = Attention("cross", shape.kv_heads, 2 * shape.head_size, window)
-        return mixers.join(attention, Layer((cross,), attention.parameters), mlp)
-    return mixers.join(attention, mlp)
 
 
 def _rope(text: Fields) -> tuple[Mapping[str, Any], ...]:
@@ -133,25 +125,8 @@ def _rope(text: Fields) -> tuple[Mapping[str, Any], ...]:
             {
                 "type": rope.get("rope_type", rope.get("type")),
                 "factor": float(rope.get("factor") or 1),
+                "is_multimodal": "mrope_section" in rope.values,
                 "original": text.size(key) if "long_factor" in rope.values else rope.size(key),
             }
         )
     return tuple(ropes)
-
-
-def _encoder_parameters(config: Fields, text_hidden: int) -> int:
-    towers = [config.section(key) for key in ("vision_config", "audio_config")]
-    if config.get("is_encoder_decoder"):
-        towers.append(Fields({**config.values, "num_hidden_layers": config.get("encoder_layers")}))
-    total = 0
-    for tower in towers:
-        hidden = tower.size("embed_dim vt_hidden_size") or tower.size("hidden")
-        mlp = tower.size("vt_intermediate_size") or tower.size("mlp", 4 * hidden)
-        layers = tower.size("vt_num_hidden_layers") or tower.size("layers")
-        gated = str(tower.get("hidden_act")) == "silu" or bool(tower.get("hidden_activation"))
-        # Patches are merged, then projected into the language model: once, and at each tap.
-        merged = hidden * tower.size("spatial_merge_size", 1) ** 2
-        projectors = 1 + len(tower.get("deepstack_visual_indexes") or ())
-        total += layers * hidden * (4 * hidden + (2 + gated) * mlp)
-        total += projectors * merged * (merged + text_hidden)
-    return total

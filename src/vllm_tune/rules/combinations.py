@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from vllm_tune.engine.speculation import SHORTHANDS, speculative_keys
 from vllm_tune.rules.evaluation import Evaluation
 from vllm_tune.rules.finding import Problem, RuleSet
 from vllm_tune.settings.placeholders import names_in
@@ -58,6 +59,9 @@ def conflicting_flags(evaluation: Evaluation) -> Iterator[Problem]:
     if "attention-backend" in launch.flags and launch.mapping("attention-config").get("backend"):
         message = "the attention backend is also set in attention-config"
         yield Problem("attention-backend", message, "Keep one of them.")
+    for flag, key in SHORTHANDS.items():
+        if flag in launch.flags and key in launch.mapping("speculative-config"):
+            yield Problem(flag, f"{key} is also set in speculative-config", "Keep one of them.")
 
 
 @RULES.rule("error")
@@ -68,8 +72,8 @@ def missing_companion(evaluation: Evaluation) -> Iterator[Problem]:
     if launch.switch("enable-auto-tool-choice") and "tool-call-parser" not in launch.flags:
         message = "enable-auto-tool-choice needs tool-call-parser"
         yield Problem("enable-auto-tool-choice", message, "Set the parser for this model.")
-    speculation = launch.mapping("speculative-config")
-    tokens = speculation.get("num_speculative_tokens", launch.flags.get("spec-tokens"))
+    speculation = speculative_keys(launch)
+    tokens = speculation.get("num_speculative_tokens")
     if (tokens is None and speculation.get("method") == "ngram") or tokens == 0:
         message = "speculative decoding needs num_speculative_tokens of at least 1"
         yield Problem("speculative-config", message, "Add it; 3 is a common choice.")

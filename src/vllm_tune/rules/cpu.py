@@ -212,7 +212,7 @@ def openmp_not_preloaded(evaluation: Evaluation) -> Iterator[Problem]:
     launch = evaluation.launch
     is_x86 = _target(evaluation)[1].architecture == "x86_64"
     has_openmp = launch.preloads or "libiomp" in launch.env.get("LD_PRELOAD", "")
-    if is_x86 and "speculative-config" in launch.flags and not has_openmp:
+    if is_x86 and evaluation.effective.speculation.method and not has_openmp:
         message = "speculative decoding runs without Intel OpenMP"
         yield Problem("speculative-config", message, "Add libiomp5.so to LD_PRELOAD.")
 

@@ -3,14 +3,22 @@
 from collections.abc import Iterator
 
 from vllm_tune.engine.defaults import FRACTION, LENGTH, TOKENS, model_lengths
-from vllm_tune.engine.layout import group_problem, head_problem, shard_problem, tp_sizes
+from vllm_tune.engine.layout import (
+    CONTEXT_RANKS,
+    context_problem,
+    group_problem,
+    head_problem,
+    pipeline_problem,
+    shard_problem,
+    tp_sizes,
+)
 from vllm_tune.rules.evaluation import Evaluation
 from vllm_tune.rules.finding import Problem, RuleSet
-from vllm_tune.settings.ranks import TP, Layout, local_ranks, uses_ray
+from vllm_tune.settings.launch import Change
+from vllm_tune.settings.ranks import PP, TP, Layout, local_ranks, uses_ray
 from vllm_tune.units import gib
 
 RULES: RuleSet[Evaluation] = RuleSet("Fit, given a target")
-NO_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4", "shieldgemma2")
 
 
 @RULES.rule("error")
@@ -36,15 +44,28 @@ def tp_quantization_blocks(evaluation: Evaluation) -> Iterator[Problem]:
     """A rank's shard of a layer is not a whole number of quantization blocks, or there
     are fewer experts than ranks."""
     scenario = evaluation.scenario
-    if (
-        not scenario
-        or not scenario.model
-        or head_problem(scenario.model, Layout.of(evaluation.launch))
-    ):
+    if not scenario.model or head_problem(scenario.model, Layout.of(evaluation.launch)):
         return
     if problem := shard_problem(scenario.model, evaluation.launch, scenario.version):
-        also = ", or --set enable-expert-parallel=true" if "the experts" in problem else ""
-        yield Problem(TP, problem, f"Use a smaller TP{also}.")
+        also = ", or --set enable-expert-parallel=true" if problem.is_in_experts else ""
+        yield Problem(TP, problem.message, f"Use a smaller TP{also}.")
+
+
+@RULES.rule("error")
+def no_pipeline(evaluation: Evaluation) -> Iterator[Problem]:
+    """vLLM's class for the model has no pipeline parallelism, as with Whisper and BERT."""
+    scenario, layout = evaluation.scenario, Layout.of(evaluation.launch)
+    if scenario.model and (problem := pipeline_problem(scenario.model, layout, scenario.version)):
+        yield Problem(PP, problem, "Use TP or DP instead.")
+
+
+@RULES.rule("error")
+def context_ranks(evaluation: Evaluation) -> Iterator[Problem]:
+    """Decode context parallelism needs groups of TP ranks that hold the same KV heads, and
+    full attention in every layer."""
+    if problem := context_problem(evaluation.launch, evaluation.scenario.model):
+        change = Change.of({CONTEXT_RANKS: None}, problem)
+        yield Problem(CONTEXT_RANKS, problem, "Lower it, or raise TP.", change=change)
 
 
 @RULES.rule("error")
@@ -88,18 +109,6 @@ def budget_below_item(evaluation: Evaluation) -> Iterator[Problem]:
     if 0 < (tokens := evaluation.launch.number(TOKENS)) < item:
         message = f"one multimodal item takes {item} tokens, above the budget of {tokens}"
         yield Problem(TOKENS, message, f"Raise it to {item}, or unset it.")
-
-
-@RULES.rule("error")
-def unsupported_dtype(evaluation: Evaluation) -> Iterator[Problem]:
-    """The GPU has no bfloat16, or vLLM refuses float16 for this architecture."""
-    scenario, dtype = evaluation.scenario, evaluation.launch.text("dtype")
-    if scenario.on_gpus and dtype == "bfloat16" and scenario.gpus[0].lacks_bfloat16:
-        yield Problem(
-            "dtype", f"{scenario.gpus[0].name} has no bfloat16", "Use --set dtype=float16."
-        )
-    if scenario.model and dtype in ("half", "float16") and scenario.model.model_type in NO_FLOAT16:
-        yield Problem("dtype", "this architecture overflows in float16", "Use bfloat16 or float32.")
 
 
 def _failure(evaluation: Evaluation, code: str, key: str | None, fix: str) -> Iterator[Problem]:

@@ -12,8 +12,9 @@ def run_rules(evaluation: Evaluation) -> Iterator[Finding]:
     yield from combinations.RULES.check(evaluation)
     if evaluation.scenario.is_blank:
         return
-    from vllm_tune.rules import cpu, fit  # these load the engine
+    from vllm_tune.rules import cpu, fit, loading  # these load the engine
 
+    yield from loading.RULES.check(evaluation)
     yield from fit.RULES.check(evaluation)
     if evaluation.scenario.cpu_host:
         yield from cpu.RULES.check(evaluation)

@@ -9,6 +9,7 @@ from vllm_tune.engine.cpu_placement import memory_nodes
 from vllm_tune.engine.defaults import CACHE_BYTES, CPU_CACHE_GIB, FRACTION, LENGTH, resolve
 from vllm_tune.engine.estimate import try_estimate
 from vllm_tune.engine.scenario import Scenario
+from vllm_tune.engine.weights import checkpoint_bytes
 from vllm_tune.hardware.host import Host, NumaNode
 from vllm_tune.settings.launch import Launch, Setting, variable
 from vllm_tune.units import gib
@@ -29,7 +30,7 @@ def memory(launch: Launch, host: Host, scenario: Scenario) -> Iterator[Setting]:
         return
     bound, reason = min(
         (launch.fraction(FRACTION) or LARGEST_FRACTION, "each rank's share of its NUMA node"),
-        *_bounds(launch, host, scenario, nodes, _steady_available),
+        *_bounds(launch, host, scenario, nodes, _steady_available, _cached_bytes(host, scenario)),
     )
     decision = Setting(FRACTION, _round_down(bound, 100 if bound >= 0.2 else 1000), reason)
     unfixed = []
@@ -53,12 +54,20 @@ def _steady_available(node: NumaNode) -> float:
     return node.memory_bytes * (1 - IDLE_SHARE - steps * OCCUPANCY_STEP)
 
 
+def _cached_bytes(host: Host, scenario: Scenario) -> int:
+    """Under a limit that it can see, vLLM counts the checkpoint's page cache as used."""
+    if not scenario.model or host.memory_limit_is_nested:
+        return 0
+    return checkpoint_bytes(scenario.model)
+
+
 def _bounds(
     launch: Launch,
     host: Host,
     scenario: Scenario,
     nodes: Counter[NumaNode],
     available: Callable[[NumaNode], float],
+    cached_bytes: int = 0,
 ) -> Iterator[tuple[float, str]]:
     """The largest fraction that each node, and the cgroup, has room for."""
     effective = resolve(launch, scenario)
@@ -69,7 +78,8 @@ def _bounds(
         others = "the front end and what else is running" if is_busy else "the front end"
         yield room / visible_memory(node, host), f"leaves room on the node for {others}"
     if limit := host.memory_limit_bytes:
-        room = LIMIT_SHARE * limit - front_end - step * nodes.total()
+        held_back = max((1 - LIMIT_SHARE) * limit + step * nodes.total(), cached_bytes)
+        room = limit - front_end - held_back
         seen = sum(visible_memory(node, host) * ranks for node, ranks in nodes.items())
         reason = f"{nodes.total()} rank(s) and the front end stay under the {gib(limit)} limit"
         yield room / seen, reason

@@ -5,7 +5,6 @@ import math
 from typing import NamedTuple
 
 from vllm_tune.engine.defaults import Effective
-from vllm_tune.engine.estimate import DRAFTS_WITHOUT_WEIGHTS, ON_LOAD
 from vllm_tune.engine.scenario import Scenario
 from vllm_tune.engine.speed.device import Device
 from vllm_tune.engine.speed.kernels import Kernels, Product, product
@@ -47,8 +46,7 @@ class StepCost:
     ) -> None:
         model, layout, constants = scenario.model, effective.layout, device.constants
         assert model
-        quantization = model.quantization or ON_LOAD.get(launch.text("quantization"))
-        work = work_of(model, quantization, layout.tp, range(len(model.layers)))
+        work = work_of(model, effective.quantization, layout.tp, range(len(model.layers)))
         spread = launch.switch("enable-expert-parallel")
         self.effective, self.constants, self.work = effective, constants, work
         self.kernels = Kernels(model, work, device, effective, spread)
@@ -168,11 +166,10 @@ def _draft(
     launch: Launch, scenario: Scenario, model: ModelShape, effective: Effective, device: Device
 ) -> Product:
     """What drafting adds to a step: a pass for each drafted token, and one over the batch."""
-    method = launch.mapping("speculative-config").get("method") or launch.text("spec-method")
     if not (passes := effective.speculative_tokens):
         return Product(0, 0)
     fixed_s = 1e-6 * device.constants.draft_step_us
-    if method in DRAFTS_WITHOUT_WEIGHTS:
+    if not effective.speculation.has_weights:
         return Product(fixed_s, 0)
     # Without a model of its own, a draft is one more layer like the target's last.
     draft, count = scenario.draft or model, len((scenario.draft or model).layers)

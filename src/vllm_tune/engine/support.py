@@ -1,0 +1,149 @@
+"""What each kind of hardware can load, as vLLM's kernel selection decides it."""
+
+import enum
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from vllm_tune.engine import behaviour
+from vllm_tune.engine.architectures import runs_on_transformers
+from vllm_tune.engine.defaults import Effective
+from vllm_tune.engine.scenario import Scenario
+from vllm_tune.models.shape import ModelShape, Quantization
+from vllm_tune.settings.release import Version
+
+# FlashAttention 2 and FlashInfer take no wider head.
+WIDEST_FLASH_HEAD = 256
+
+
+class Uses(enum.Enum):
+    """Something that a launch needs a kernel for. The value names it in a message."""
+
+    FP8_CACHE = "an fp8 KV cache"
+    E5M2_CACHE = "an fp8_e5m2 KV cache"
+    FLOAT32 = "float32"
+    MLA = "MLA"
+    SPARSE_MLA = "sparse MLA"
+    COMPRESSED_ATTENTION = "compressed attention"
+    SINKS = "attention sinks"
+    WIDE_HEADS = "heads wider than 256"
+    BLOCK_FP8 = "block-wise FP8 weights"
+    MODELOPT_FP8 = "ModelOpt's FP8 weights"
+    MXFP4_METHOD = "the mxfp4 method"
+    TRANSFORMERS = "a class that runs on the Transformers back end"
+    MXFP4 = "MXFP4 weights"
+    MXFP8 = "MXFP8 weights"
+    NVFP4 = "NVFP4 weights"
+    INTEGER_EXPERTS = "experts quantized to integers"
+    ODD_BITS = "integer weights of other than 4 or 8 bits"
+    BITSANDBYTES = "bitsandbytes"
+
+
+class Need(NamedTuple):
+    # None for every platform.
+    platform: str | None
+    uses: tuple[Uses, ...]
+    # The least compute capability, or an x86 instruction set. With neither, no device will do.
+    capability: float = 0
+    instructions: str = ""
+    since: Version = (0, 0, 0)
+    until: Version = (999, 0, 0)
+    # Whether other architectures than x86 have a kernel of their own.
+    is_x86_only: bool = False
+
+
+NEEDS = (
+    Need(None, (Uses.ODD_BITS,), since=behaviour.ODD_BITS_REMOVED),
+    Need(None, (Uses.BITSANDBYTES,), since=behaviour.BITSANDBYTES_REMOVED),
+    Need(None, (Uses.MXFP4_METHOD, Uses.TRANSFORMERS)),
+    Need(None, (Uses.E5M2_CACHE, Uses.MLA)),
+    Need("cuda", (Uses.FP8_CACHE,), capability=8.0),
+    # These leave only Triton's attention, which needs fp8 in hardware.
+    Need("cuda", (Uses.FP8_CACHE, Uses.MLA), capability=8.9),
+    Need("cuda", (Uses.FP8_CACHE, Uses.SINKS), capability=8.9),
+    Need("cuda", (Uses.FP8_CACHE, Uses.WIDE_HEADS), capability=8.9),
+    Need("cuda", (Uses.FP8_CACHE, Uses.FLOAT32), capability=8.9),
+    Need("cuda", (Uses.SPARSE_MLA,), capability=9.0),
+    Need("cuda", (Uses.COMPRESSED_ATTENTION,), capability=9.0),
+    Need("cuda", (Uses.MLA, Uses.FLOAT32)),
+    Need("cuda", (Uses.MXFP4_METHOD,), capability=8.0),
+    Need("cuda", (Uses.MODELOPT_FP8,), capability=8.0),
+    Need("cpu", (Uses.FP8_CACHE,), instructions="avx512"),
+    Need("cpu", (Uses.FP8_CACHE, Uses.MLA)),
+    Need("cpu", (Uses.SPARSE_MLA,)),
+    Need("cpu", (Uses.COMPRESSED_ATTENTION,), until=behaviour.AMX_COMPRESSED_ATTENTION),
+    Need("cpu", (Uses.COMPRESSED_ATTENTION,), instructions="amx"),
+    Need("cpu", (Uses.BLOCK_FP8,), instructions="amx"),
+    Need("cpu", (Uses.MXFP4,), instructions="amx"),
+    Need("cpu", (Uses.INTEGER_EXPERTS,), instructions="amx", is_x86_only=True),
+    Need("cpu", (Uses.NVFP4,)),
+)
+
+
+def unmet_needs(scenario: Scenario, effective: Effective) -> Iterator[Need]:
+    used = set(_uses(scenario, effective))
+    for need in NEEDS:
+        applies = need.platform in (None, scenario.platform) and used.issuperset(need.uses)
+        if applies and need.since <= scenario.version < need.until and not _is_met(need, scenario):
+            yield need
+
+
+def _is_met(need: Need, scenario: Scenario) -> bool:
+    """True too where the device is not known well enough to say."""
+    if need.capability:
+        return not scenario.gpus or not 0 < scenario.gpus[0].capability < need.capability
+    if need.instructions:
+        host = scenario.host
+        if not host or host.instruction_sets is None:
+            return True
+        is_exempt = need.is_x86_only and host.architecture != "x86_64"
+        return is_exempt or need.instructions in host.instruction_sets
+    return False
+
+
+def _uses(scenario: Scenario, effective: Effective) -> Iterator[Uses]:
+    if effective.cache_dtype.startswith("fp8"):
+        yield Uses.FP8_CACHE
+    if effective.cache_dtype == "fp8_e5m2":
+        yield Uses.E5M2_CACHE
+    if effective.dtype == "float32":
+        yield Uses.FLOAT32
+    if model := scenario.model:
+        if runs_on_transformers(model, scenario.version):
+            yield Uses.TRANSFORMERS
+        yield from _attention_uses(model)
+        if effective.quantization:
+            yield from _weight_uses(model, effective.quantization)
+
+
+def _attention_uses(model: ModelShape) -> Iterator[Uses]:
+    if model.is_compressed:
+        yield Uses.COMPRESSED_ATTENTION
+    elif model.uses_mla:
+        yield Uses.MLA
+        if model.uses_sparse_mla:
+            yield Uses.SPARSE_MLA
+    elif model.attention and model.head_size > WIDEST_FLASH_HEAD:
+        yield Uses.WIDE_HEADS
+    if model.has_sinks:
+        yield Uses.SINKS
+
+
+def _weight_uses(model: ModelShape, quantization: Quantization) -> Iterator[Uses]:
+    last = len(model.layers) - 1
+    experts = quantization.format_of(last, "experts") if model.experts else None
+    formats = {quantization.default, experts, quantization.format_of(last, "attention")}
+    kinds = {stored.kind for stored in formats if stored}
+    if quantization.method == "mxfp4":
+        yield Uses.MXFP4_METHOD
+    if quantization.method == "bitsandbytes":
+        yield Uses.BITSANDBYTES
+    if any(stored.kind == "fp8" and stored.block > 1 for stored in formats if stored):
+        yield Uses.BLOCK_FP8
+    if quantization.method == "modelopt" and kinds == {"fp8"}:
+        yield Uses.MODELOPT_FP8
+    if quantization.method == "gptq" and kinds - {"int4", "int8"}:
+        yield Uses.ODD_BITS
+    if experts and experts.kind.startswith("int"):
+        yield Uses.INTEGER_EXPERTS
+    by_kind = {"mxfp4": Uses.MXFP4, "mxfp8": Uses.MXFP8, "nvfp4": Uses.NVFP4}
+    yield from (use for kind, use in by_kind.items() if kind in kinds)
