@@ -3,9 +3,11 @@ import re
 from pathlib import Path
 
 import pytest
+import yaml
 from support import SHARED, llama, model_folder, needs_shared, shared_cases, write
 
 from vllm_tune.measure.doctor import log
+from vllm_tune.measure.doctor.causes import known_causes
 
 BEGIN = "INFO [model.py:1] Resolved architecture: LlamaForCausalLM\n"
 LOADED = BEGIN + "INFO [gpu.py:1] Model loading took 15.0 GiB memory and 3 seconds\n"
@@ -16,6 +18,16 @@ SIZED = LOADED + (
 READY = SIZED + "INFO:     Application startup complete.\n"
 WRAPPER = "RuntimeError: Engine core initialization failed. See root cause above.\n"
 OOM = "ERROR [core.py:1] torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 1 GiB\n"
+FAILURES = [
+    (code, line)
+    for code, lines in yaml.safe_load(Path(__file__).with_name("failures.yml").read_text()).items()
+    for line in lines
+]
+LOG_CASES = [
+    case
+    for case in shared_cases("cases/cases.json")
+    if "--log" in case.values[0]["command"] and "exit_code" in case.values[0]["expect"]
+]
 H100_CAUSES = {
     "qwen3-32b-eager-len131072": "context-exceeds-cache",
     "qwen3-32b-default": "context-exceeds-cache",
@@ -98,6 +110,74 @@ def test_prefixes_colours_and_chunk_edges_do_not_matter(doctor, monkeypatch, dre
     assert doctor("\n".join(map(dress, READY.splitlines()))).json == clean
 
 
+@pytest.mark.parametrize(("code", "line"), FAILURES, ids=[code for code, _ in FAILURES])
+def test_each_known_failure(doctor, code, line):
+    result = doctor(f"{BEGIN}(EngineCore pid=7) {line}\n{WRAPPER}")
+    assert (result.status, result.codes) == (1, {code})
+
+
+def test_every_cause_has_a_source_and_a_line_that_it_explains_first():
+    causes = known_causes()
+    first = (next(cause for cause in causes if cause.shows_in(line)) for _, line in FAILURES)
+    assert set(map(causes.index, first)) == set(range(len(causes)))
+    assert all(cause.source for cause in causes)
+
+
+@pytest.mark.parametrize("case", LOG_CASES)
+def test_public_failures(cli, case):
+    result = cli("doctor --log", SHARED / "cases" / case["id"] / "server.log")
+    assert result.status == case["expect"]["exit_code"]
+    assert re.search(case["expect"]["matches"], result.out)
+    assert not re.search(case["expect"]["not_matches"], result.out + result.err)
+
+
+@pytest.mark.parametrize(
+    ("line", "options"),
+    [
+        ("ValueError: LoRA rank 48 is greater than max_lora_rank 16.", "--set max-lora-rank=64"),
+        ("AssertionError: 151936 is not divisible by 5", "--set tensor-parallel-size=4"),
+        ("RuntimeError: Invalid world size: 6", "--set tensor-parallel-size=4"),
+        (OOM, "--set gpu-memory-utilization=0.8"),
+        ("ValueError: No available memory for the cache blocks.", "--set max-num-seqs=32 "),
+    ],
+)
+def test_a_fix_is_worked_out_from_the_logged_figures(doctor, line, options):
+    given = "non-default args: {'max_num_seqs': 64, 'gpu_memory_utilization': 0.85}\n"
+    (finding,) = doctor(given + SIZED + line).json["findings"]
+    assert options in finding["fix"]
+
+
+def test_a_fix_is_evaluated_on_the_config(doctor):
+    write("config.yml", f"model: {model_folder(llama())}\nenable-lora: true\nmax-model-len: 8192")
+    text = BEGIN + "ValueError: LoRA rank 512 is greater than max_lora_rank 16."
+    roomy, tight = (
+        doctor(text, "--config=config.yml", f"--gpu={gpu}").json["findings"][0]
+        for gpu in ("h100", "l4")
+    )
+    assert "KV tokens, predicted" in roomy["fix"]
+    assert ("is not enough" in tight["fix"], tight["change"]) == (True, None)
+
+
+def test_only_the_log_level_makes_a_line_harmless(doctor):
+    assert doctor(BEGIN + "DEBUG 01-01 [x.py:1] KeyError: 'a'\n").codes == {"still-starting"}
+    nccl = "RuntimeError: NCCL error: unhandled system error (run with NCCL_DEBUG=INFO)\n"
+    assert doctor(BEGIN + nccl).codes == {"nccl-failure"}
+    detail = "host:7:7 [0] NCCL WARN Error while creating shared memory segment /dev/shm/nccl-a\n"
+    assert doctor(BEGIN + detail + nccl).codes == {"shm-too-small"}
+    assert doctor(BEGIN + detail).codes == {"still-starting"}
+
+
+def test_a_stop_is_a_failure_only_before_the_server_is_ready(doctor):
+    stop = "KeyboardInterrupt: terminated\n"
+    assert doctor(READY + stop + "Killed\n").codes == set()
+    assert doctor(BEGIN + "KeyError: 'novel'\n" + stop).codes == {"unknown-failure"}
+
+
+def test_the_extended_cache_is_the_real_one(doctor):
+    text = "Available KV cache memory: 60.1 GiB\nExtended KV cache to 7200 blocks (56.25 GiB).\n"
+    assert doctor(BEGIN + text + READY).json["log"]["kv_cache_gib"] == 56.25
+
+
 def test_the_last_start_counts(doctor):
     assert doctor(BEGIN + OOM + READY).codes == set()
     assert doctor(READY + BEGIN + OOM).codes == {"weights-out-of-memory"}
@@ -108,6 +188,7 @@ def test_the_last_start_counts(doctor):
 def test_a_blocked_numa_call_is_not_a_crash(doctor):
     result = doctor("Warning: numa_migrate_pages failed. errno: 1\n" + READY)
     assert (result.status, result.codes) == (0, {"numa-not-permitted"})
+    assert "seccomp" in result.json["findings"][0]["fix"]
 
 
 def test_the_prediction_stands_beside_the_logged_figure(cli):

@@ -13,14 +13,19 @@ from vllm_tune.commands.option import duration, group, several
 from vllm_tune.commands.options import AnyPath, TargetOptions
 from vllm_tune.documents.text import read_text
 from vllm_tune.engine.defaults import SEQS, TOKENS
-from vllm_tune.errors import TuneError, UnreachableError, UsageError
+from vllm_tune.errors import UnreachableError, UsageError
 from vllm_tune.measure.doctor.advice import advise
 from vllm_tune.measure.doctor.limits import Settings, binding_limit
-from vllm_tune.measure.doctor.log import Start, read_log
+from vllm_tune.measure.doctor.log import Start
 from vllm_tune.measure.doctor.metrics import Observation, Scrape, observe, parse_scrape
-from vllm_tune.measure.doctor.start_up import capacity, start_findings
+from vllm_tune.measure.doctor.start_up import (
+    as_logged,
+    capacity,
+    examine_log,
+    with_evaluated_change,
+)
 from vllm_tune.rules.evaluation import Evaluation
-from vllm_tune.rules.finding import Finding, errors
+from vllm_tune.rules.finding import Finding
 from vllm_tune.settings.secrets import public_url
 
 SAMPLES = 16
@@ -57,7 +62,7 @@ def diagnose(options: DiagnoseOptions, progress: Progress = lambda *_: None) -> 
         )
     if options.url and options.metrics:
         raise UsageError("--url and --metrics are two sources of metrics", "Give one of them.")
-    start, findings = _examine_log(str(options.log)) if options.log else (Start([]), [])
+    start, findings = examine_log(str(options.log)) if options.log else (Start([]), [])
     logged = capacity(start)
     release = options.vllm_version or logged["vllm_version"]
     target = Inputs().target(dataclasses.replace(options, vllm_version=release))
@@ -70,6 +75,8 @@ def diagnose(options: DiagnoseOptions, progress: Progress = lambda *_: None) -> 
         elif found := evaluation.estimate:
             concurrency = round(found.max_concurrency, 2)
             predicted = {"kv_cache_tokens": found.kv_cache_tokens, "max_concurrency": concurrency}
+    failed = evaluation or as_logged(start, target.table)
+    findings = [with_evaluated_change(finding, failed) for finding in findings]
     result = Diagnosis(tuple(findings), tuple(notes), logged if options.log else None, predicted)
     if not (seen := _observation(options, start, progress)):
         return result
@@ -81,25 +88,6 @@ def diagnose(options: DiagnoseOptions, progress: Progress = lambda *_: None) -> 
         observed=seen,
         workload=" ".join(seen.workload.options()),
     )
-
-
-def _examine_log(path: str) -> tuple[Start, list[Finding]]:
-    *earlier, start = read_log(path)
-    findings = list(start_findings(start))
-    is_vllms = any(event.kind not in ("exception", "killed", "ready") for event in start.events)
-    if not is_vllms and all(finding.code == "unknown-failure" for finding in findings):
-        raise TuneError(
-            f"{'standard input' if path == '-' else path} does not look like a vLLM log",
-            "Give the server's output from its start, with stderr (2>&1).",
-        )
-    if not (start.all("ready") or start.all("load") or errors(findings)):
-        # In a crash loop, the newest attempt has often not failed yet.
-        findings += errors(start_findings(earlier[-1])) if earlier else []
-        message = "the log ends before the server is ready"
-        findings.append(
-            Finding("still-starting", "note", None, message, "Wait, or see if it was killed.")
-        )
-    return start, findings
 
 
 def _settings(evaluation: Evaluation | None, start: Start, logged: dict[str, Any]) -> Settings:

@@ -4,6 +4,7 @@ import io
 import json
 import re
 import sys
+from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -11,9 +12,12 @@ from vllm_tune.errors import TuneError
 
 CHUNK_CHARACTERS = 1 << 21
 LONGEST_LINE = 4096
+# What ends a start is near the end of its log, so its many rare forms are sought only there.
+TAIL_CHARACTERS = 1 << 22
 # Only the latest few of each kind are kept: they describe the last starts.
 KEPT = 16
 COLOURS = re.compile(r"(?:\x1b|\\u001b|#033)\[[0-9;]*[A-Za-z]")
+SCALAR_ARGUMENT = re.compile(r"'(\w+)': ([1-9]\d{0,15}|[01]\.\d+|True|False)[,}]")
 GIB = r"(-?[\d.]+) ?GiB"
 
 # For each kind of line: text that finds it quickly, and a pattern for its figures.
@@ -25,6 +29,7 @@ FIGURES = {
     "max_num_batched_tokens": ("Chunked prefill is enabled", r"batched_tokens=(\d+)"),
     "weights_gib": ("Model loading took ", r"took ([\d.]+) ?Gi?B"),
     "kv_cache_gib": ("Available KV cache memory: ", f"memory: {GIB}"),
+    "extended_cache_gib": ("Extended KV cache to ", rf"blocks \({GIB}\)"),
     "cpu_kv_cache_gib": (") GiB for KV cache on node", r"set \(([\d.]+)/"),
     "kv_cache_tokens": (" KV cache size: ", r"size: ([\d,]+) tokens"),
     "concurrency": ("Maximum concurrency for ", r"for ([\d,]+) tokens per request: ([\d.]+)x"),
@@ -35,23 +40,73 @@ FIGURES = {
     ),
     "numa_denied": ("numa_migrate_pages failed", ""),
     "policy_denied": ("_mempolicy: Operation not permitted", ""),
-    "exception": ("Error: ", r"(?<![\w.])([\w.]{1,80}Error: .*)"),
+    "exception": ("Error: ", r"(?<![\w.])([\w.]{0,80}Error: .*)"),
     # pydantic puts the cause on a line of its own, under a ValidationError.
     "invalid": ("Value error, ", r"Value error, (.*?)(?: \[type=.*)?$"),
     "usage_error": (": error: ", r"(?:vllm|api_server)[\w. ]*: error: (.*)"),
     "engine_failed": ("EngineCore failed to start", ""),
-    "stopping": ("[shutdown] ", r"shutdown triggered|trigger received"),
+    "stopping": ("[shutdown] ", r"(\[shutdown\] .*(?:shutdown triggered|trigger received).*)"),
     "died": (" died unexpectedly", r"(\S+ died unexpectedly.*)"),
-    "killed": (
-        "Killed",
-        r"(OOMKilled|\bKilled(?:$| +(?:vllm|python| process \d+ \((?:vllm|VLLM))))",
-    ),
-    "bus_error": ("Bus error", r"(Bus error)"),
 }
-PATTERNS = {kind: (anchor, re.compile(pattern)) for kind, (anchor, pattern) in FIGURES.items()}
+LAST_WORDS = {
+    "encoder_profile": ("Encoder cache will be initialized", ""),
+    "platform": ("Automatically detected platform", ""),
+    "nccl": ("vLLM is using nccl", ""),
+    "nccl_warning": ("NCCL WARN ", r"(NCCL WARN .*)"),
+    "bare_exception": ("AssertionError", r"(AssertionError)$"),
+    "other_exception": ("Exception: ", r"(?<![\w.])([\w.]{0,80}Exception: .*)"),
+    "library_exception": (".exc", r"(?<![\w./])(\w+\.[\w.]{0,40}exc\w*\.[A-Z]\w+: .*)"),
+    "resources": ("OutOfResources: ", r"(OutOfResources: .*)"),
+    "nvml": ("NVMLError_", r"(NVMLError_\w+: .*)"),
+    "unexpected": ("Unexpected keyword argument", r"(Unexpected keyword argument)"),
+    # What compilers, NCCL, CUDA's kernels and the container runtime print themselves.
+    "tool_error": (
+        " error",
+        r"((?:fatal error: |Cuda error |exec format error).*)",
+    ),
+    "bootstrap": ("An attempt has been made to", r"(An attempt has been made to start .*)"),
+    "assembler": ("ptxas fatal", r"(ptxas fatal.*)"),
+    "runtime": ("Error response from daemon", r"(Error response from daemon.*)"),
+}
+# Signals, as shells, container runtimes, Kubernetes and systemd report them.
+CRASHES = {
+    "Killed": r"OOMKilled|\bKilled(?:$| +(?:\S*vllm|\S*python|process \d+ \((?:vllm|VLLM|python)))",
+    "Bus error": r"Bus error",
+    "Illegal instruction": r"Illegal instruction",
+    "Segmentation fault": r"Segmentation fault",
+    "Segfault": r"Segfault encountered",
+    "SIG": r"(?:signal|by|with) \(?SIG(?:KILL|SEGV|ILL|BUS)",
+    "status=": r"status=(?:9/KILL|4/ILL|7/BUS|11/SEGV)",
+    "oom-kill": r"oom-kill",
+    "exited with code 13": r"exited with code 13[2579]\b",
+    "Exit Code: ": r"Exit Code: +13[2579]\b",
+    "xit code 13": r"[Ee]xit code 13[2579]\b",
+}
+STOPS = {
+    "KeyboardInterrupt": r"KeyboardInterrupt(?:: .*)?$",
+    "probe": r"failed (?:liveness|startup) probe|Liveness probe failed",
+    "Terminated": r"\bTerminated(?:$| +(?:\S*vllm|\S*python))",
+    "exited with code 143": r"exited with code 143",
+    "Exit Code: ": r"Exit Code: +143",
+    "start operation timed out": r"start operation timed out",
+}
+SEARCHES = [(kind, anchor, re.compile(pattern)) for kind, (anchor, pattern) in FIGURES.items()]
+TAIL_SEARCHES = [
+    *((kind, anchor, re.compile(pattern)) for kind, (anchor, pattern) in LAST_WORDS.items()),
+    *(("crashed", anchor, re.compile(f"({pattern})")) for anchor, pattern in CRASHES.items()),
+    *(("stopped", anchor, re.compile(f"({pattern})")) for anchor, pattern in STOPS.items()),
+]
 BEGINNINGS = ("arguments", "architecture", "usage_error")
-DEATHS = ("died", "killed", "bus_error")
-ENDINGS = ("ready", "engine_failed", "usage_error", *DEATHS)
+EXCEPTIONS = ("exception", "bare_exception", "other_exception", "library_exception")
+ERRORS = (
+    *EXCEPTIONS,
+    *("resources", "nvml", "invalid", "unexpected", "usage_error"),
+    *("tool_error", "bootstrap", "assembler", "runtime"),
+)
+DEATHS = ("died", "crashed")
+ENDINGS = ("ready", "engine_failed", "usage_error", "stopped", *DEATHS)
+# A log level stands before the message. The same words inside one, as in NCCL_DEBUG, are not one.
+MILD_LEVEL = re.compile(r"(?<![\w=])(?:WARNING|DEBUG)(?![\w=])")
 
 
 class Event(NamedTuple):
@@ -78,6 +133,12 @@ class Start(NamedTuple):
         found = (re.search(rf"'{name}': (\d+)", event.line) for event in self.all("arguments"))
         return next((int(match[1]) for match in found if match), None)
 
+    def flags(self) -> dict[str, int | float | bool]:
+        """The numbers and switches that the server was given, by flag."""
+        lines = (re.sub(r"\{[^{}]*\}(?=.*\})", "", event.line) for event in self.all("arguments"))
+        pairs = (pair for line in lines for pair in SCALAR_ARGUMENT.findall(line))
+        return {name.replace("_", "-"): json.loads(text.lower()) for name, text in pairs}
+
 
 def read_log(path: str) -> list[Start]:
     """The last attempts to start, oldest first."""
@@ -95,29 +156,37 @@ def read_log(path: str) -> list[Start]:
             starts.append(Start([]))
             has_ended = False
         starts[-1].events.append(event)
-        has_ended |= event.kind in ENDINGS or (event.kind == "exception" and is_fatal(event))
+        has_ended |= event.kind in ENDINGS or (event.kind in EXCEPTIONS and is_fatal(event))
     return starts
 
 
-def is_fatal(exception: Event) -> bool:
-    return "WARNING" not in exception.line and "DEBUG" not in exception.line
+def is_fatal(event: Event) -> bool:
+    lead = event.line.partition(event.figures[0])[0]
+    return not MILD_LEVEL.search(lead) and "retrying" not in event.line.lower()
 
 
 def _events(text: io.TextIOWrapper) -> list[Event]:
-    kept: dict[str, list[Event]] = {kind: [] for kind in PATTERNS}
-    offset = 0
+    kept: list[list[Event]] = [[] for _ in SEARCHES]
+    tail: deque[str] = deque()
+    offset = tail_start = 0
     while chunk := text.read(CHUNK_CHARACTERS):
         chunk = (chunk + text.readline(LONGEST_LINE)).replace("\xa0", " ")
-        for kind, events in kept.items():
-            events += reversed(list(_latest(kind, chunk, offset)))
+        for search, events in zip(SEARCHES, kept, strict=True):
+            events += reversed(list(_latest(*search, chunk, offset)))
             del events[:-KEPT]
         offset += len(chunk)
-    return sorted(event for events in kept.values() for event in events)
+        tail.append(chunk)
+        while offset - tail_start - len(tail[0]) > TAIL_CHARACTERS:
+            tail_start += len(tail.popleft())
+    ending = "".join(tail)
+    kept += (list(_latest(*search, ending, tail_start)) for search in TAIL_SEARCHES)
+    return sorted(event for events in kept for event in events)
 
 
-def _latest(kind: str, chunk: str, offset: int) -> Iterator[Event]:
+def _latest(
+    kind: str, anchor: str, pattern: re.Pattern[str], chunk: str, offset: int
+) -> Iterator[Event]:
     """Searching from the end bounds the work, however often a line repeats."""
-    anchor, pattern = PATTERNS[kind]
     end = len(chunk)
     seen: set[object] = set()
     # Ranks repeat the same exception, and must not crowd out the one that came first.
@@ -128,7 +197,7 @@ def _latest(kind: str, chunk: str, offset: int) -> Iterator[Event]:
         after = chunk[end : end + LONGEST_LINE].partition("\n")[0].rstrip()
         line = COLOURS.sub("", before + after)
         if match := pattern.search(line):
-            identity = match[0] if kind == "exception" else end
+            identity = match[0] if kind in EXCEPTIONS else end
             if identity not in seen:
                 seen.add(identity)
                 yield Event(offset + end, kind, match.groups(), line)

@@ -2,210 +2,139 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-from vllm_tune.engine.remedies import round_lengths
-from vllm_tune.measure.doctor.log import DEATHS, Event, Start, is_fatal
-from vllm_tune.rules.finding import Finding
+from vllm_tune.engine.scenario import Scenario
+from vllm_tune.errors import TuneError
+from vllm_tune.measure.doctor.causes import Cause, change_for, known_causes, out_of_memory
+from vllm_tune.measure.doctor.log import DEATHS, ERRORS, Event, Start, is_fatal, read_log
+from vllm_tune.rules.evaluation import Evaluation
+from vllm_tune.rules.finding import Finding, errors
+from vllm_tune.settings.flags import FlagTable
+from vllm_tune.settings.launch import Launch, Origin
 from vllm_tune.settings.secrets import redact
-from vllm_tune.units import power_of_two_above
 
 LONGEST_QUOTE = 300
-LESS_MEMORY = "--set max-num-seqs=256 --set max-num-batched-tokens=2048"
 # These only pass on a failure that was logged before them.
 WRAPPERS = re.compile(
     r"initialization failed|See root cause|EngineDeadError|ValidationError|Cancelled|Connection"
+    r"|BrokenPipe|EOFError"
 )
+# Any program's log may hold these.
+COMMON_KINDS = (*ERRORS, *DEATHS, "ready")
+NUMA_FIXES = {
+    "policy_denied": "Add the SYS_NICE capability.",
+    "numa_denied": "Add the SYS_NICE capability, and allow migrate_pages in the seccomp profile; "
+    "seccomp=unconfined does, but drops the whole filter.",
+}
 
 
-class Cause(NamedTuple):
-    """`fix` may name the pattern's groups. Codes are those of `check` where it has the rule."""
+def examine_log(path: str) -> tuple[Start, list[Finding]]:
+    """The last start in the log, and what is wrong with it."""
+    *earlier, start = read_log(path)
+    findings = list(start_findings(start))
+    is_vllms = any(event.kind not in COMMON_KINDS for event in start.events)
+    if not is_vllms and all(finding.code == "unknown-failure" for finding in findings):
+        raise TuneError(
+            f"{'standard input' if path == '-' else path} does not look like a vLLM log",
+            "Give the server's output from its start, with stderr (2>&1).",
+        )
+    if not (start.all("ready") or start.all("load") or errors(findings)):
+        # In a crash loop, the newest attempt has often not failed yet.
+        findings += errors(start_findings(earlier[-1])) if earlier else []
+        findings.append(_unfinished(start, was_restarted=bool(earlier)))
+    return start, findings
 
-    code: str
-    key: str | None
-    pattern: str
-    fix: str
 
-
-CAUSES = (
-    Cause(
-        "context-exceeds-cache",
-        "max-model-len",
-        r"serve at least one request with the model\S* max seq len|larger than the maximum number"
-        r" of tokens that can be stored in KV cache",
-        "Use --set max-model-len={length}, or give the cache more memory.",
-    ),
-    Cause(
-        "no-memory-for-cache",
-        "gpu-memory-utilization",
-        r"No available memory for the cache blocks|leaving none for the KV cache",
-        f"Raise or unset the fraction, add ranks, or use {LESS_MEMORY}. A shorter context "
-        "barely helps.",
-    ),
-    Cause(
-        "device-occupied",
-        "gpu-memory-utilization",
-        r"Free memory on device.*less than",
-        "Free the GPU, or use --set gpu-memory-utilization={fraction}",
-    ),
-    Cause(
-        "node-overcommitted",
-        "gpu-memory-utilization",
-        r"Available memory on node.*less than",
-        "Lower the cache size or the fraction, which apply to each rank; {fraction} fits now.",
-    ),
-    Cause(
-        "too-few-mamba-blocks",
-        "max-num-seqs",
-        r"exceeds available Mamba cache blocks",
-        "Use --set max-num-seqs={seqs}",
-    ),
-    Cause(
-        "tp-heads",
-        "tensor-parallel-size",
-        r"attention heads \(\d+\) must be divisible",
-        "Use a tensor-parallel-size that divides the heads; PP and DP can use the other devices.",
-    ),
-    Cause(
-        "tp-quantization-blocks",
-        "tensor-parallel-size",
-        r"not divisible by weight quantization block",
-        "Use a smaller tensor-parallel-size, or --set enable-expert-parallel=true",
-    ),
-    Cause(
-        "context-exceeds-model",
-        "max-model-len",
-        r"greater than the derived max_model_len",
-        "Use --unset max-model-len",
-    ),
-    Cause(
-        "budget-below-item",
-        "max-num-batched-tokens",
-        r"max_tokens_per_mm_item",
-        "Raise max-num-batched-tokens to the item's size, or unset it.",
-    ),
-    Cause(
-        "auto-binding-misplaces",
-        "tensor-parallel-size",
-        r"Not enough allowed NUMA nodes",
-        "Use fewer ranks; `vllm-tune convert --detect-hardware` fits them.",
-    ),
-    Cause(
-        "shm-too-small",
-        None,
-        r"/dev/shm|Bus error|(?:exit ?code:?|':) -7\b",
-        "Give /dev/shm more: --shm-size 4g, or an emptyDir with medium: Memory.",
-    ),
-    Cause("out-of-memory", None, r"[Oo]ut of memory|OutOfMemoryError", ""),
-    Cause(
-        "unknown-flag",
-        None,
-        r"unrecognized arguments|Unexpected keyword argument",
-        "Remove or rename it; `vllm-tune check` says which releases take it.",
-    ),
-    Cause(
-        "invalid-value",
-        None,
-        r"error: argument ",
-        "Correct it; `vllm-tune check` names the choices.",
-    ),
-    Cause(
-        "worker-killed",
-        "gpu-memory-utilization",
-        r"(?:exit ?code:?|':) -9\b|Killed|died unexpectedly(?! \(exit)",
-        "The kernel probably ran out of memory. A CPU rank's weights and cache must fit its own "
-        "NUMA node, and all ranks the container's limit; `vllm-tune check "
-        "--detect-hardware` tests both.",
-    ),
-)
+def _unfinished(start: Start, was_restarted: bool) -> Finding:
+    if start.all("kv_cache_tokens") or start.all("weights_gib"):
+        stage = "Compiling and capturing graphs take minutes on a first start"
+    elif start.all("nccl"):
+        stage = "If it stays here with busy GPUs, the ranks hang in NCCL: try NCCL_P2P_DISABLE=1"
+    else:
+        stage = "Downloading or reading the weights can take long"
+    gone = "If the process is gone, a kill left no line here: see its exit code, and dmesg."
+    message = f"the log ends before the {'restarted ' if was_restarted else ''}server is ready"
+    return Finding("still-starting", "note", None, message, f"{stage}. {gone}")
 
 
 def start_findings(start: Start) -> Iterator[Finding]:
     if failure := _root_cause(start):
         yield failure
-    if start.all("numa_denied") or start.all("policy_denied"):
-        message = (
-            "the container may not bind memory to NUMA nodes, which costs speed but is not fatal"
-        )
-        yield Finding(
-            "numa-not-permitted", "warning", None, message, "Add the SYS_NICE capability."
-        )
+    if kind := next((kind for kind in reversed(NUMA_FIXES) if start.all(kind)), None):
+        message = "the container may not bind memory to NUMA nodes, which costs speed"
+        yield Finding("numa-not-permitted", "warning", None, message, NUMA_FIXES[kind])
+
+
+def _suspects(start: Start) -> list[Event]:
+    """The lines that may say why the server is down; none if it is up, or was stopped."""
+    suspects = [e for e in start.events if e.kind in (*ERRORS, *DEATHS) and is_fatal(e)]
+    if not (ready := start.all("ready")):
+        return sorted(suspects + start.all("stopping") + start.all("stopped"))
+    # It survived whatever came before, and an orderly stop logs errors of its own.
+    stops = start.all("stopping") + start.all("stopped")
+    stop = min((event for event in stops if event > ready[-1]), default=None)
+    suspects = [event for event in suspects if event > ready[-1] and not (stop and event > stop)]
+    is_down = any(event.kind in DEATHS or "EngineDeadError" in event.line for event in suspects)
+    return suspects if is_down else []  # or else only requests failed
 
 
 def _root_cause(start: Start) -> Finding | None:
-    kinds = ("exception", "invalid", "usage_error", *DEATHS)
-    ready = start.all("ready")
-    suspects = [event for event in start.events if event.kind in kinds and is_fatal(event)]
-    if ready:
-        # It survived whatever came before, and an orderly stop logs errors of its own.
-        stop = next((event for event in start.all("stopping") if event > ready[-1]), None)
-        suspects = [
-            event for event in suspects if event > ready[-1] and not (stop and event > stop)
-        ]
-        if not any(e.kind in DEATHS or "EngineDeadError" in e.line for e in suspects):
-            return None  # only requests failed
-    for cause in CAUSES:
-        for event in suspects:
-            if re.search(cause.pattern, event.line):
+    suspects = _suspects(start)
+    raised = [e for e in suspects if e.kind in ERRORS and not WRAPPERS.search(e.line)]
+    # NCCL warns of much that it survives, so its lines only explain an error of its own.
+    details = start.all("nccl_warning") if any("nccl" in e.line.lower() for e in raised) else []
+    for cause in known_causes():
+        for event in suspects + details:
+            is_outranked = cause.is_last_resort and raised and raised[0] < event
+            if cause.shows_in(event.line) and not is_outranked:
                 return _finding(cause, event, start)
-    if not (suspects or start.all("engine_failed")):
+    if not suspects and (start.all("ready") or not start.all("engine_failed")):
         return None
-    unexplained = [event for event in suspects if not WRAPPERS.search(event.line)] or suspects
-    message = _quote(unexplained[0]) if unexplained else "the engine failed to start"
+    message = _quote((raised or suspects)[0]) if suspects else "the engine failed to start"
     fix = "We do not know this failure; its traceback is just above it in the log."
     return Finding("unknown-failure", "error", None, message, fix)
 
 
 def _quote(event: Event) -> str:
     """The line's first sentences, without vLLM's general advice."""
-    text = re.split(
-        r" (?:Try increasing|Please |Decrease |See https|Including non-)", event.figures[0]
-    )
-    return redact(text[0])[:LONGEST_QUOTE].rstrip(". ")
+    advice = r" (?:Try increasing|Please |Decrease |See https|Including non-|Supported archit)"
+    return redact(re.split(advice, event.figures[0])[0])[:LONGEST_QUOTE].rstrip(". ")
 
 
 def _finding(cause: Cause, event: Event, start: Start) -> Finding:
-    if cause.code == "out-of-memory":
-        cause = _out_of_memory(start)
-    longest = re.search(r"maximum model length is (\d+)|stored in KV cache \((\d+)", event.line)
-    lengths = round_lengths(int(longest[1] or longest[2]) * 97 // 100) if longest else []
-    memory = re.search(r"\((\d+\.?\d*)/([1-9]\d*\.?\d*) GiB\)", event.line)
-    blocks = re.search(r"cache blocks \((\d+)\)", event.line)
-    fix = cause.fix.format(
-        length=lengths[0] if lengths else "auto",
-        fraction=max(int(100 * float(memory[1]) / float(memory[2])) - 5, 1) / 100
-        if memory
-        else 0.5,
-        seqs=power_of_two_above(int(blocks[1]) + 1) // 2 if blocks else 64,
-    )
+    cause = out_of_memory(start) if cause.code == "out-of-memory" else cause
     flag = re.search(r"error: (?:unrecognized arguments:|argument) --([\w-]+)", event.line)
-    return Finding(cause.code, "error", flag[1] if flag else cause.key, _quote(event), fix)
+    key, change = flag[1] if flag else cause.key, change_for(cause, event.line, start)
+    return Finding(cause.code, "error", key, _quote(event), cause.fix, change=change)
 
 
-def _out_of_memory(start: Start) -> Cause:
-    """What to change depends on how far the start had come."""
-    if start.all("ready"):
-        fix = "Memory ran out while serving. Lower the fraction by 0.05, or the token budget."
-        return Cause("serving-out-of-memory", "gpu-memory-utilization", "", fix)
-    if start.all("kv_cache_tokens") or start.all("kv_cache_gib"):
-        fix = (
-            "Graph capture or warm-up had no room: --set gpu-memory-utilization=0.9, or fewer "
-            "max-num-seqs."
-        )
-        return Cause("warm-up-out-of-memory", "gpu-memory-utilization", "", fix)
-    if start.all("weights_gib"):
-        return Cause("no-memory-for-cache", "max-num-batched-tokens", "", f"Use {LESS_MEMORY}")
-    fix = (
-        "The weights do not fit while loading. Raise tensor-parallel-size, or use a quantized "
-        "checkpoint."
-    )
-    return Cause("weights-out-of-memory", "tensor-parallel-size", "", fix)
+def as_logged(start: Start, release: FlagTable) -> Evaluation:
+    """The launch as far as the log shows it, for when its config is not at hand."""
+    flags = {flag: value for flag, value in start.flags().items() if flag in release.flags}
+    return Evaluation(Launch.of(flags), Scenario(release))
+
+
+def with_evaluated_change(finding: Finding, evaluation: Evaluation) -> Finding:
+    """The finding, with its change in its advice unless that would bring a new error."""
+    if not finding.change:
+        return finding
+    trial = evaluation.changed(finding.change.made_by(Origin.USER))
+    others = {error.code for error in evaluation.errors} - {finding.code}
+    if new := [error for error in trial.errors if error.code not in others]:
+        fix = f"{finding.fix} {finding.change.options()} is not enough: {new[0].message}."
+        return finding._replace(fix=fix, change=None)
+    tokens = trial.estimate.kv_cache_tokens if trial.fits and trial.estimate else 0
+    outcome = f" ({tokens:,} KV tokens, predicted)" if tokens else ""
+    return finding._replace(fix=f"{finding.fix} Use {finding.change.options()}{outcome}")
 
 
 def capacity(start: Start) -> dict[str, Any]:
     """The figures that the log states. Of several ranks, the tightest counts."""
     lengths = start.numbers("concurrency") or start.numbers("max_model_len")
-    sizes = start.numbers("kv_cache_gib") or start.numbers("cpu_kv_cache_gib")
+    # An extensible cache is sized twice, and only its extension says what it really holds.
+    kinds = ("extended_cache_gib", "kv_cache_gib", "cpu_kv_cache_gib")
+    sizes = next(filter(None, map(start.numbers, kinds)), [])
     counts = {
         "kv_cache_tokens": start.numbers("kv_cache_tokens"),
         "max_model_len": lengths,
