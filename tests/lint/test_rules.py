@@ -7,7 +7,7 @@ import pytest
 from families import FAMILIES
 from support import HYBRID, LLAMA_70B, host_file, llama, model_folder, pod, write
 
-from vllm_tune.rules import combinations, command, cpu, files, fit, loading, spelling
+from vllm_tune.rules import combinations, command, cpu, files, fit, loading, spelling, stored
 
 BLOCK_FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 MODELS = {
@@ -221,6 +221,19 @@ CASES = [
         "$ vllm serve --served-model-name a org/m",
         "$ vllm serve org/m --served-model-name a",
     ),
+    ("broken-command", "$ vllm serve m n", "$ vllm serve m"),
+    ("lost-setting", "$ NCCL_DEBUG=WARN; vllm serve m", "$ NCCL_DEBUG=WARN vllm serve m"),
+    (
+        "lost-setting",
+        "$ vllm serve m --api-key $A --api-key $B",
+        '$ vllm serve m --api-key $A "$B"',
+    ),
+    ("not-evaluated", "$ vllm serve m -tp $N", "$ vllm serve m --port $N"),
+    (
+        "resources-mismatch",
+        "$ docker run -m 8g -e VLLM_CPU_KVCACHE_SPACE=8 vllm/vllm-openai-cpu org/m",
+        "$ docker run -m 16g -e VLLM_CPU_KVCACHE_SPACE=8 vllm/vllm-openai-cpu org/m",
+    ),
     ("model-conflict", "$ vllm serve other --config c.yml", "$ vllm serve org/m --config c.yml"),
     ("no-usable-node", "port: 1 || --host-file apart", "port: 1 || --host-file holey"),
 ]
@@ -259,7 +272,7 @@ def test_mismatched_pair(cli):
 
 
 def test_every_rule_has_a_case():
-    modules = (files, spelling, combinations, loading, fit, cpu, command)
+    modules = (files, stored, spelling, combinations, loading, fit, cpu, command)
     codes = {rule.code for module in modules for rule in module.RULES.rules}
     assert codes == {case[0] for case in CASES} | {"mismatched-pair"}
 
@@ -284,7 +297,7 @@ def test_findings_have_places_and_suggestions_and_can_be_silenced(cli):
 
 
 def test_an_unreadable_file_does_not_hide_the_others(cli):
-    write("a/config.yml", "model: [m"), write("b/config.yml", "port:")
+    write("a/config.yml", "model: [m"), write("b/config.yml", "model: m\nport:")
     assert cli("check . --format json").codes == {"unreadable", "null-value"}
 
 

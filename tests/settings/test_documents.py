@@ -11,11 +11,11 @@ SAVED_AS = {
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "blank lines": lambda text: f"\n\n{text}\n\n".encode(),
 }
-RECIPE = rendering("-tp 2", env={"A": "b"})
+RECIPE = rendering("-tp 2", env={"A": "1"})
 SOURCES = {
     "r.json": json.dumps(RECIPE, indent=1),
     "r.yml": yaml.safe_dump(RECIPE),
-    "r.txt": "A=b vllm serve org/Model \\\n  -tp 2\n",
+    "r.txt": "A=1 vllm serve org/Model \\\n  -tp 2\n",
 }
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
 
@@ -26,7 +26,7 @@ def test_sources_read_the_same_however_they_were_saved(cli, name, save):
     Path(name).write_bytes(save(SOURCES[name]))
     assert cli("convert", name).status == 0
     assert read_config() == {"model": "org/Model", "tensor-parallel-size": 2}
-    assert sourced()["A"] == "b"
+    assert sourced()["A"] == "1"
 
 
 @pytest.mark.parametrize("save", SAVED_AS.values(), ids=SAVED_AS)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support import read_config, rendering, sourced, write
 
 from vllm_tune.settings.placeholders import WRITTEN
-from vllm_tune.settings.secrets import SECRET_TEXT
+from vllm_tune.settings.secrets import secrets_in
 
 SHELLS = [shell for shell in ("bash", "dash", "zsh") if shutil.which(shell)] or ["sh"]
 TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\0"), min_size=1) | st.lists(
@@ -93,7 +93,7 @@ def test_user_changes_merge_into_the_recipe(cli):
 
 
 @settings(max_examples=120)
-@given(TEXT.filter(lambda text: not WRITTEN.search(text) and not SECRET_TEXT.search(text)))
+@given(TEXT.filter(lambda text: not WRITTEN.search(text) and not secrets_in(text)))
 @example(text="wait...")
 @example(text="...\n")
 @example(text="a\n...\n\n")

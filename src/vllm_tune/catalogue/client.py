@@ -12,6 +12,8 @@ from vllm_tune.errors import CannotRunError, TuneError
 
 PUBLIC_CATALOGUE = "https://recipes.vllm.ai"
 INDEX = "/models.json"
+# Each index entry, model page and rendering has one of these.
+CATALOGUE_KEYS = frozenset(("hf_id", "recommended_command", "argv", "command", "deploy_type"))
 MOST_CHOICES = 30
 
 
@@ -52,7 +54,8 @@ class Catalogue:
         if is_url(self.base):
             from vllm_tune.catalogue.http import get_cached
 
-            return get_cached(f"{self.base.rstrip('/')}/{path}", self.notes.append)
+            url = f"{self.base.rstrip('/')}/{path}"
+            return get_cached(url, self.notes.append, lambda text: _verify(text, link))
         file = os.path.join(self.base, path)
         if not os.path.realpath(file).startswith(os.path.join(os.path.realpath(self.base), "")):
             raise TuneError(f"{file} is a link out of the catalogue", "Check --api-base.")
@@ -115,6 +118,16 @@ class Catalogue:
         offered = list(by_hardware.values)
         chosen = next(filter(None, (match_id(wanted, offered) for wanted in hardware)), None)
         return self.document(by_hardware.text(chosen or choose("hardware", offered, *hardware[:1])))
+
+
+def _verify(text: str, link: str) -> None:
+    """A proxy or a failing server may answer 200 with anything."""
+    content = parse_json(text, link)
+    items = content if link == INDEX else [content]
+    if not (isinstance(items, list) and items) or not all(
+        isinstance(item, dict) and not CATALOGUE_KEYS.isdisjoint(item) for item in items
+    ):
+        raise TuneError(f"{link} is not a page of the catalogue", "Check --api-base.")
 
 
 def recommended_command(page: Document) -> Document:

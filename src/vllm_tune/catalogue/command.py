@@ -1,107 +1,51 @@
-"""Read a `vllm serve` or `docker run` command as model cards and wikis show it."""
+"""A recipe's commands, where it gives them as text."""
 
-import posixpath
 import re
-from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from vllm_tune.catalogue.recipe import Recipe, Server
+from vllm_tune.catalogue.recipe import Server
+from vllm_tune.documents.traced import Traced, Unreadable
 from vllm_tune.errors import TuneError
-from vllm_tune.formats.shell import Scope, check_variables, split_assignments, statements
-from vllm_tune.settings.placeholders import mark, placeholder, unmark
-
-API_SERVER = "vllm.entrypoints.openai.api_server"
-DOCKER_SWITCHES = re.compile(
-    r"-[dirtPq]+|--(rm|privileged|detach|interactive|tty|init|read-only|publish-all|quiet"
-    r"|no-healthcheck|oom-kill-disable|replace)"
-)
-TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
+from vllm_tune.formats.shell import check_variables
+from vllm_tune.settings.placeholders import EXPRESSION, UNKNOWN, mark
 
 
-def read_command(text: str, name: str) -> Recipe:
-    scope = Scope(name)
-    found: list[Recipe] = []
-    for _, raw_words in statements(_tidy(text), name):
-        assigned, words = split_assignments(tuple(map(scope.expand, raw_words)))
-        if not words:
-            scope.variables |= assigned
-        elif recipe := _read_words(words, ChainMap(assigned, scope.variables), name):
-            found.append(recipe)
-        if len(found) > 1:
-            break
-    if len(found) != 1:
-        raise TuneError(
-            f"{name} holds {'several' if found else 'no'} `vllm serve` or `docker run` commands",
-            "Give exactly one command, a recipe or a config.yml.",
-        )
-    check_variables(found[0].servers[0].env, name)
-    return found[0]
+def read_command(text: str, name: str) -> Server:
+    from vllm_tune.formats.launches.found import Kind  # a rendering's `argv` needs no reader
+    from vllm_tune.formats.launches.recognise import Format
+    from vllm_tune.formats.launches.survey import survey
 
-
-def _tidy(text: str) -> str:
-    """Undo what web pages add: fences, prompts, long dashes and curly quotes."""
-    text = re.sub(r"(?m)^[ \t]*(```\w*[ \t]*$|[$%!>] +(?=\S)|!(?=vllm|python))", "", text)
-    text = re.sub(r"(?<=\s)[\u2013\u2014]-?(?=[a-z])", "--", text).replace("\u200b", "")
-    # Beside straight quotes, curly ones are somebody's text.
-    return text if re.search("['\"]", text) else text.translate(TYPOGRAPHY)
-
-
-def serve_arguments(words: Sequence[str]) -> tuple[str, ...] | None:
-    """What follows `vllm serve`, behind any wrapper such as nohup or `uv run`."""
-    for index, word in enumerate(words[:32]):
-        if word == API_SERVER:
-            return tuple(words[index + 1 :])
-        if posixpath.basename(word).lower() == "vllm" and "serve" in words[index + 1 : index + 2]:
-            return tuple(words[index + 2 :])
-    return None
-
-
-def _read_words(words: tuple[str, ...], env: Mapping[str, str], name: str) -> Recipe | None:
-    if "run" in words[:4] and {"docker", "podman", "nerdctl"}.intersection(words[:2]):
-        return _read_docker(list(words[words.index("run") + 1 :]), env, name)
-    if words[0] in ("echo", "printf") or (arguments := serve_arguments(words)) is None:
-        return None
-    wrapped = split_assignments(words[1:])[0]  # as in `sudo A=1 vllm serve`
-    return Recipe(name, (Server(argv=arguments, env={**env, **wrapped}),))
-
-
-def _read_docker(words: list[str], outer_env: Mapping[str, str], name: str) -> Recipe | None:
-    env, left_out = {}, []
-    position = 0
-    while position < len(words) - 1 and words[position].startswith("-"):
-        option, equals, value = words[position].partition("=")
-        if re.fullmatch(r"-[evp].+", option):
-            option, value = option[:2], words[position][2:]
-        elif not equals and not DOCKER_SWITCHES.fullmatch(option):
-            position += 1
-            value = words[position]
-        position += 1
-        if option in ("-e", "--env"):
-            variable, equals, text = value.partition("=")
-            env[variable] = text if equals else outer_env.get(variable, placeholder(variable))
-        else:
-            left_out.append(option)
-    image, *command = words[position:] or [""]
-    if script := next((word for word in command[:3] if re.search(r"vllm serve\s", word)), None):
-        inner = read_command(unmark(script), name).servers[0]
-        server = inner._replace(env={**env, **inner.env})
-    elif (arguments := serve_arguments(command)) is not None:
-        server = Server(argv=arguments, env=env)
-    elif "vllm" in image:
-        server = Server(argv=tuple(command[command[:1] == ["serve"] :]), env=env)
-    else:
-        return None
-    dropped = ", ".join(dict.fromkeys(left_out))
-    notes = (f"Docker's own options are not part of a vLLM config: {dropped}.",) if dropped else ()
-    return Recipe(name, (server,), image=image, notes=notes)
+    read = survey(f"the command in {name}", _continued(text), Format.SHELL, is_remote=True)
+    if len(read.launches) != 1:
+        raise TuneError(f"{name} must have exactly one `vllm serve` command", "Correct the recipe.")
+    (found,) = read.launches
+    for doubt in found.doubts:
+        if doubt.kind in (Kind.BROKEN, Kind.UNKNOWN):
+            raise read.files.error(doubt.at, doubt.message, doubt.fix)
+    env = {variable: str(value) for variable, (value, _) in found.env.items()}
+    check_variables(env, name)
+    return Server(argv=tuple(map(str, found.words)), env=env)
 
 
 def helper_arguments(command: str, name: str) -> tuple[str, ...]:
     """A helper's command as plain words, so that nothing else in it can run."""
-    found = list(statements(command, name))
-    if len(found) != 1:
-        raise TuneError(f"{name}: a helper must have exactly one command", "Correct the recipe.")
-    return found[0].words
+    from vllm_tune.formats.bash import syntax  # most renderings have no helper
+    from vllm_tune.formats.bash.expansion import Scope
+
+    try:
+        match syntax.parse(Traced(_continued(command))).commands:
+            case [syntax.Simple(written)]:
+                words = [str(field) for word in written for field in Scope({}, {}).fields(word)]
+                if not any(EXPRESSION.search(word) or UNKNOWN.search(word) for word in words):
+                    return tuple(words)
+    except Unreadable as fault:
+        raise TuneError(f"{name}: in a helper's command, {fault.problem}", fault.fix) from None
+    raise TuneError(f"{name}: a helper must have exactly one command", "Correct the recipe.")
+
+
+def _continued(command: str) -> str:
+    """It is one command, so under `command: |` a line of flags goes on from the line before."""
+    return re.sub(r"(?<![\\\s])[ \t]*\n(?=\s*-)", " \\\\\n", command)
 
 
 def marked(words: Sequence[str]) -> tuple[str, ...]:

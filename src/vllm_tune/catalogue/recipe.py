@@ -1,28 +1,26 @@
 """A recipe: the processes to run, whatever source described them."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from vllm_tune.errors import TuneError
-from vllm_tune.formats.config_file import Entry
-from vllm_tune.formats.origins import Remark
-from vllm_tune.settings.launch import Origin
+
+if TYPE_CHECKING:
+    from vllm_tune.formats.launches.survey import Survey
 
 
 class Server(NamedTuple):
-    """One `vllm serve`. Its arguments come as command-line words or as a config file's entries."""
+    """One `vllm serve`. A recipe gives its words and variables, and a user's file its survey."""
 
     name: str = ""
     argv: tuple[str, ...] = ()
-    entries: tuple[Entry, ...] = ()
     env: Mapping[str, str] = {}
     # Servers that form one replica share a group; the first of them leads it.
     group: str = ""
     machine: str = "this machine"
-    preloads: bool = False
-    # That of its values, but for those that a file of ours has a remark on.
-    origin: Origin = Origin.RECIPE
-    remarks: tuple[Remark, ...] = ()
+    survey: "Survey | None" = None
+    # Whether it is edited where it is, so that its secrets and expressions need not move.
+    stays_in_place: bool = False
 
 
 class Helper(NamedTuple):

@@ -3,10 +3,11 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
-from vllm_tune.catalogue.command import helper_arguments, marked, read_command, serve_arguments
+from vllm_tune.catalogue.command import helper_arguments, marked, read_command
 from vllm_tune.catalogue.recipe import Document, Helper, JsonFile, Recipe, Server
 from vllm_tune.errors import CannotRunError
 from vllm_tune.formats.shell import check_variables
+from vllm_tune.settings.argv import serve_position
 from vllm_tune.settings.placeholders import map_text, mark, placeholder
 
 
@@ -44,15 +45,15 @@ def _env(document: Document) -> dict[str, str]:
 
 
 def _arguments(document: Document, key: str, words: object) -> tuple[str, ...]:
-    arguments = serve_arguments(Document({key: words}, document.name).words(key))
-    if arguments is None:
+    command = Document({key: words}, document.name).words(key)
+    if not (position := serve_position(command)):
         raise document.wrong(key, "a list that starts with vllm, serve")
-    return marked(arguments)
+    return marked(command[position[1] :])
 
 
 def _server(document: Document, prefix: str = "") -> Server:
     if f"{prefix}argv" not in document.values and (command := document.text(f"{prefix}command")):
-        (server,) = read_command(command, document.name).servers
+        server = read_command(command, document.name)
         return server._replace(env={**_env(document), **server.env})
     key = f"{prefix}argv"
     return Server(argv=_arguments(document, key, document.values.get(key)), env=_env(document))

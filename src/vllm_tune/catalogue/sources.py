@@ -3,68 +3,68 @@
 import os
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from vllm_tune.catalogue import bundled
 from vllm_tune.catalogue.client import is_url, recommended_command
-from vllm_tune.catalogue.command import read_command
 from vllm_tune.catalogue.features import with_page
 from vllm_tune.catalogue.recipe import Document, Recipe, Server
 from vllm_tune.catalogue.rendering import read_rendering
 from vllm_tune.documents import yaml_text
 from vllm_tune.documents.text import as_mapping, parse_json, read_text
 from vllm_tune.errors import TuneError, UsageError
-from vllm_tune.formats.config_file import parse_entries
-from vllm_tune.formats.env_file import env_beside, parse_env
-from vllm_tune.formats.origins import read_remarks
-from vllm_tune.formats.shell import check_variables
-from vllm_tune.settings.launch import Origin
 from vllm_tune.settings.secrets import public_url
 
 RECIPE_KEYS = re.compile(
     r"""^\s?\{?\s?["']?(\w*argv|command|deploy_type|recommended_command|hf_id|variants)["']?\s*:""",
     re.MULTILINE,
 )
-# After comments and document markers, YAML starts with `key:` and a command never does.
-STARTS_WITH_KEY = re.compile(r"""(?:[ \t]*(?:#.*|---.*|%.*)?\n)*[ \t]*["']?[\w.=+-]+["']? *:\s""")
+# Kubernetes and Compose take JSON too.
+MANIFEST_KEYS = ("apiVersion", "services")
 
 
 def read_source(source: str, features: Sequence[str], note: Callable[[str], None]) -> Recipe:
     if is_url(source):
         from vllm_tune.catalogue.http import get_cached
 
-        recipe = _read_text(get_cached(source, note), public_url(source), features)
-        return recipe._replace(is_remote=True)
+        name = public_url(source)
+        text = get_cached(source, note, lambda text: _read_text(text, name, (), is_remote=True))
+        return _read_text(text, name, features, is_remote=True)
     if not os.path.isfile(source) and source.lower() in bundled.paths():
         return _read_recipe(bundled.document(source.lower()), source.lower(), features)
     name = "standard input" if source == "-" else source
-    text = read_text(source)
-    recipe = _read_text(text, name, features)
-    if source != "-" and recipe.servers[0].entries and (env_file := env_beside(source, text)):
-        recipe = _with_env_file(recipe, env_file)
-    return recipe._replace(label=os.path.basename(name))
+    return _read_text(read_text(source), name, features)._replace(label=os.path.basename(name))
 
 
-def _read_text(text: str, name: str, features: Sequence[str]) -> Recipe:
+def _read_text(text: str, name: str, features: Sequence[str], is_remote: bool = False) -> Recipe:
     if not text.strip():
         raise TuneError(f"{name} is empty", "Give a recipe, a config.yml or a command.")
-    values: Any
-    if name.lower().endswith(".json") or text.lstrip()[0] in "{[<":
+    if (document := _recipe_document(text, name)) is not None:
+        return _read_recipe(document, name, features)._replace(is_remote=is_remote)
+    from vllm_tune.formats.launches.survey import survey  # a recipe needs none of these readers
+
+    found = survey(name, text, is_remote=is_remote)
+    if found.launches and found.launches[0].config and not found.launches[0].config.entries:
+        raise TuneError(f"{name} holds no settings", "Write one `flag: value` a line.")
+    if is_remote and not found.launches:
+        raise TuneError(f"{name} is no recipe, and has no launch", "Check the address.")
+    images = {launch.image for launch in found.launches}
+    image = images.pop() if len(images) == 1 else ""
+    recipe = Recipe(
+        name, (Server(survey=found),), image=image if image.isascii() else "", is_remote=is_remote
+    )
+    return without_features(recipe, features)
+
+
+def _recipe_document(text: str, name: str) -> Document | None:
+    is_yaml = name.lower().endswith((".yml", ".yaml"))
+    if name.lower().endswith(".json") or (
+        re.match(r'\s*(\{\s*["}]|\[\s*[\]{"\d]|<)', text) and not is_yaml
+    ):
         values = as_mapping(parse_json(text, name), name)
-    elif not (name.lower().endswith((".yml", ".yaml")) or STARTS_WITH_KEY.match(text[:65536])):
-        recipe = read_command(text, name)
-        own = tuple(server._replace(origin=Origin.OWN) for server in recipe.servers)
-        return without_features(recipe._replace(servers=own), features)
-    elif RECIPE_KEYS.search(text):
-        values = as_mapping(yaml_text.load(text, name), name)
-    else:
-        entries = parse_entries(text, name)
-        if not entries:
-            raise TuneError(f"{name} holds no settings", "Write one `flag: value` a line.")
-        remarks = tuple(read_remarks(text, is_env=False))
-        server = Server(entries=tuple(entries), origin=Origin.OWN, remarks=remarks)
-        return without_features(Recipe(name, (server,)), features)
-    return _read_recipe(Document(values, name), name, features)
+        return None if any(key in values for key in MANIFEST_KEYS) else Document(values, name)
+    if RECIPE_KEYS.search(text) and not text.startswith("#!"):
+        return Document(as_mapping(yaml_text.load(text, name), name), name)
+    return None
 
 
 def _read_recipe(document: Document, label: str, features: Sequence[str]) -> Recipe:
@@ -77,15 +77,3 @@ def without_features(recipe: Recipe, features: Sequence[str]) -> Recipe:
     if features:
         raise UsageError("--feature needs a recipe that lists features", "Use --set instead.")
     return recipe
-
-
-def _with_env_file(recipe: Recipe, path: str) -> Recipe:
-    text = read_text(path)
-    env = parse_env(text, path)
-    check_variables(env.variables, path)
-    (server,) = recipe.servers
-    remarks = (*server.remarks, *read_remarks(text, is_env=True))
-    server = server._replace(env=env.variables, preloads=env.preloads, remarks=remarks)
-    lines = ", ".join(map(str, dict.fromkeys(env.skipped_lines)))
-    notes = (f"{path}: the commands on line {lines} are not carried over.",) if lines else ()
-    return recipe._replace(servers=(server,), notes=notes)

@@ -1,8 +1,9 @@
-"""Lint vLLM configs, the env.sh beside each, and the scripts that start them. Needs no network.
+"""Lint every vLLM launch in configs, scripts, manifests, units and charts. Needs no network.
 
 examples:
   vllm-tune check deploy/
   vllm-tune check deploy/ --vllm-version 0.36.0 --fix
+  helm template . | vllm-tune check -
   vllm-tune check config.yml --gpu h100:2"""
 
 import argparse
@@ -30,7 +31,8 @@ def run(args: argparse.Namespace) -> int:
         tally = [f"{n} {kind}{'s' if n > 1 else ''}" for kind, n in sorted(counts.items())]
         repaired = f" Fixed {len(result.fixed)} file(s)." if args.fix else ""
         console.say(
-            f"Checked {result.files} file(s) for vLLM {result.vllm_version}: "
+            f"Checked {result.launches} launch(es) in {result.files} file(s) "
+            f"for vLLM {result.vllm_version}: "
             f"{', '.join(tally) or 'no findings'}.{repaired}"
         )
     return 1 if counts["error"] else 0

@@ -1,6 +1,7 @@
 """Results go to stdout; notes and progress to stderr."""
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -11,7 +12,8 @@ from typing import TextIO
 from vllm_tune.catalogue.client import MOST_CHOICES, refuse_to_choose
 from vllm_tune.documents.records import as_json
 from vllm_tune.errors import TuneError
-from vllm_tune.settings.placeholders import unmark
+from vllm_tune.settings.placeholders import map_text, unmark
+from vllm_tune.settings.secrets import redact
 
 STYLES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "blue": 34, "cyan": 36}
 # Text from a recipe or a log must not drive the terminal.
@@ -25,7 +27,12 @@ def paint(text: str, style: str, stream: TextIO | None = None) -> str:
 
 
 def plain(text: str) -> str:
-    return CONTROL_CHARACTERS.sub("?", unmark(text))
+    """Every text that we print passes through here or through `print_json`."""
+    return CONTROL_CHARACTERS.sub("?", _safe(text))
+
+
+def _safe(text: str) -> str:
+    return redact(unmark(text))
 
 
 def wrap(text: str, stream: TextIO, indent: str = "  ") -> str:
@@ -61,8 +68,7 @@ def report(error: TuneError) -> None:
 
 
 def print_json(document: object) -> None:
-    text = json.dumps(as_json(document), indent=2, default=str)
-    print(re.sub(r"\\ufdd0(\w+)\\ufdd1", r"${\1}", text))
+    print(json.dumps(map_text(functools.cache(_safe), as_json(document)), indent=2, default=str))
 
 
 def table(rows: Sequence[Sequence[str]], indent: str = "  ") -> None:

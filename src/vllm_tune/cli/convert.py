@@ -3,6 +3,7 @@
 examples:
   vllm-tune convert smollm2-cpu --detect-hardware
   vllm-tune convert Qwen/Qwen3-32B --gpu h100:2 -o deploy/qwen
+  vllm-tune convert deployment.yaml --in-place --gpu h100:2 --concurrency 64
   vllm-tune convert --manifest vllm-tune.yml --check"""
 
 import argparse
@@ -45,6 +46,12 @@ def run(args: argparse.Namespace) -> int:
         console.print_json({"deployments": results} if args.manifest else results[0])
     elif args.manifest:
         console.say(f"{len(results)} deployments; {len(changed)} file(s) changed.")
+    elif args.in_place:
+        summary.print_changes(results[0])
+        print(console.plain("".join(file.diff for file in changed)), end="")
+        console.say(
+            f"{'Edited' if changed else 'Unchanged:'} {', '.join(map(str, results[0].files))}"
+        )
     else:
         summary.print_summary(results[0])
     return 0

@@ -31,4 +31,5 @@ def _annotation(finding: Finding) -> str:
     place = {"file": finding.path, "line": finding.line, "title": finding.code}
     properties = ",".join(f"{key}={escape(value, ':,')}" for key, value in place.items() if value)
     level = "notice" if finding.severity == "note" else finding.severity
-    return f"::{level} {properties}::{escape(f'{finding.message}. {finding.fix}')}"
+    message = console.plain(f"{finding.message}. {finding.fix}")
+    return f"::{level} {properties}::{escape(message)}"

@@ -17,7 +17,7 @@ def print_notes(result: Conversion, prefix: str = "") -> None:
             console.labelled("warning", "yellow", prefix + text)
 
 
-def print_summary(result: Conversion) -> None:
+def print_changes(result: Conversion) -> None:
     print(console.paint(console.plain(f"{result.title}, for vLLM {result.vllm_version}"), "bold"))
     rows = {
         (key, "removed" if value is None else _short(show(value)), reason): None
@@ -33,6 +33,10 @@ def print_summary(result: Conversion) -> None:
             f"Predicted: {found.kv_cache_tokens:,} KV tokens{each}, "
             f"{found.max_concurrency:.2f} requests of {found.max_model_len:,} tokens."
         )
+
+
+def print_summary(result: Conversion) -> None:
+    print_changes(result)
     verb = "Wrote" if result.drift else "Unchanged:"
     if result.start:
         console.say(f"{verb} {', '.join(map(str, result.files))}")

@@ -15,18 +15,21 @@ from vllm_tune.commands.options import FORCE_HELP, AnyPath, DeploymentOptions, w
 from vllm_tune.commands.planning import describe
 from vllm_tune.commands.saving import pending_changes, save
 from vllm_tune.deploy.files import CONFIG, ENV, SERVE
-from vllm_tune.deploy.plan import Process
+from vllm_tune.deploy.plan import Plan, Process
 from vllm_tune.errors import CannotRunError, TuneError, UsageError
+from vllm_tune.formats.sets import text_of
 from vllm_tune.formats.writer import write_all
 from vllm_tune.rules.finding import Finding
 from vllm_tune.settings.launch import Value
 from vllm_tune.settings.placeholders import map_text, unmark
+from vllm_tune.settings.withholding import secret_decisions
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class ConvertOptions(DeploymentOptions):
     force: bool = writing("", FORCE_HELP, switch, False)
     check: bool = writing("", "write nothing; exit 1 on drift", switch, False)
+    in_place: bool = writing("", "fit the launches in SOURCE, and edit that file", switch, False)
     validation_result_out: AnyPath | None = writing("FILE", "write READY, SKIP or ERROR")
 
 
@@ -88,7 +91,10 @@ def convert(options: ConvertOptions, inputs: Inputs | None = None) -> Conversion
 def convert_all(
     options: ConvertOptions, inputs: Inputs, manifest: str | None = None
 ) -> list[Conversion]:
+    _require_own_path(options)
     try:
+        if options.in_place and not manifest:
+            return [_in_place(options, inputs)]
         deployments = (
             _from_manifest(manifest, options, inputs) if manifest else [_one(options, inputs)]
         )
@@ -110,6 +116,26 @@ def convert_all(
         diff = "" if is_new else change.diff()
         drift[id(deployment)].append(Drift(change.path, diff, change.new is None))
     return [summarise(d)._replace(drift=tuple(drift[id(d)])) for d in deployments]
+
+
+def _require_own_path(options: ConvertOptions) -> None:
+    """The validation result replaces only an earlier one."""
+    old = text_of(Path(options.validation_result_out or os.devnull)) or ""
+    if old.strip() and not ('"schema_version"' in old and '"status"' in old):
+        raise UsageError(
+            f"--validation-result-out {options.validation_result_out} holds something else",
+            "Give it a path of its own.",
+            "path-clash",
+        )
+
+
+def _in_place(options: ConvertOptions, inputs: Inputs) -> Conversion:
+    from vllm_tune.commands.in_place import edit_in_place  # this loads every reader and editor
+
+    plan, path, diffs = edit_in_place(options, inputs, is_dry_run=options.check)
+    write_all(_validation_result(options, "READY"))
+    drift = tuple(Drift(changed, diff, is_removed=False) for changed, diff in diffs.items())
+    return _summarise_plan(plan, path.parent, tuple(diffs) or (path,), None)._replace(drift=drift)
 
 
 def _one(options: ConvertOptions, inputs: Inputs) -> Deployment:
@@ -145,17 +171,23 @@ def _validation_result(
 
 
 def summarise(deployment: Deployment) -> Conversion:
-    plan = deployment.plan
+    start = _start_command(deployment.paths) if deployment.plan.is_single else None
+    return _summarise_plan(deployment.plan, deployment.folder, tuple(deployment.files), start)
+
+
+def _summarise_plan(
+    plan: Plan, folder: Path, files: tuple[Path, ...], start: str | None
+) -> Conversion:
     return Conversion(
         recipe=plan.recipe.label,
         title=unmark(describe(plan.processes[0].evaluation, plan.recipe)),
         vllm_version=plan.table.label,
-        folder=deployment.folder,
-        files=tuple(deployment.files),
+        folder=folder,
+        files=files,
         processes=tuple(map(_summarise_process, plan.processes)),
         findings=plan.findings,
         notes=tuple(map(unmark, plan.notes)),
-        start=_start_command(deployment.paths) if plan.is_single else None,
+        start=start,
     )
 
 
@@ -166,10 +198,12 @@ def _summarise_process(process: Process) -> ProcessSummary:
     if found := evaluation.estimate:
         length = found.effective.max_model_len
         predicted = Prediction(found.kv_cache_tokens, found.max_concurrency, length)
+    # A launch that is edited in place still has its secrets.
+    shown = launch.apply(secret_decisions(launch)) if process.server.stays_in_place else launch
     return ProcessSummary(
         name=process.server.name,
-        config=map_text(unmark, dict(launch.flags)),
-        env=map_text(unmark, dict(launch.env)),
+        config=map_text(unmark, dict(shown.flags)),
+        env=map_text(unmark, dict(shown.env)),
         changes=tuple(
             Decision(d.key, map_text(unmark, d.value), d.origin.label, d.reason) for d in decisions
         ),

@@ -17,7 +17,8 @@ from vllm_tune.deploy.output import Output, plan_for, render
 from vllm_tune.deploy.plan import Plan
 from vllm_tune.errors import UsageError
 from vllm_tune.formats.seal import seal_all
-from vllm_tune.settings.secrets import public_url, safe_assignment
+from vllm_tune.settings.secrets import public_url
+from vllm_tune.settings.withholding import safe_assignment
 
 # The header spells these itself, or they do not bear on the files' content.
 UNRECORDED = ("source", "output", "config_out", "env_out")

@@ -1,5 +1,6 @@
 """From options to the target and the recipe that they name."""
 
+import dataclasses
 import functools
 import os
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from vllm_tune.hardware.accelerators import hardware_ids, parse_gpu_option
 from vllm_tune.hardware.host import Accelerator, Host
 from vllm_tune.hardware.processors import parse_cpu_option
 from vllm_tune.settings.flags import FlagTable, load_table
+from vllm_tune.settings.launch import Resources
 from vllm_tune.units import parse_size
 from vllm_tune.workload import Workload
 
@@ -29,6 +31,23 @@ class Target(NamedTuple):
     workload: Workload = Workload()
     # Whether the Hub may be asked for a model's config.
     online: bool = True
+    # Whether no option names the release, so that a user's file may.
+    is_release_open: bool = False
+
+    def for_release(self, stated: str | None) -> "Target":
+        return self._replace(table=load_table(stated)) if stated and self.is_release_open else self
+
+    def within(self, resources: Resources) -> "Target":
+        """The host as a container or job with these limits has it."""
+        if not self.host or not (resources.memory_bytes or resources.cpus):
+            return self
+        host = dataclasses.replace(
+            self.host,
+            memory_limit_bytes=resources.memory_bytes or self.host.memory_limit_bytes,
+            memory_limit_is_nested=resources.are_nested,
+            cpu_quota=resources.cpus or self.host.cpu_quota,
+        )
+        return self._replace(host=host)
 
     @property
     def has_hardware(self) -> bool:
@@ -60,6 +79,7 @@ class Inputs:
             model_config=_text(options.model_config),
             workload=_workload(options),
             online=online,
+            is_release_open=not options.vllm_version,
         )
 
     def _host(self, options: TargetOptions) -> Host | None:

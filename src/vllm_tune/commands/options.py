@@ -82,12 +82,13 @@ class SourceOptions(TargetOptions):
         "NAME", "turn on an opt-in feature, such as spec_decoding", several, ())
     api_base: AnyPath | None = recipe("URL_OR_DIR", API_BASE_HELP, is_path=True)
     no_recipe: bool = recipe("", "start from the bare model", switch, False)
+    launch: int | None = recipe("N", "which launch, if the file has several", number(int, 10_000))
 
     set: Mapping[str, Any] = changes(
         "KEY=VALUE", "set a vLLM flag, or a flag.nested_key", assignments)
     unset: Sequence[str] = changes("KEY", "remove a flag, a nested key or a variable", several, ())
     env: Mapping[str, Any] = changes("NAME=VALUE", "set an environment variable", assignments)
-    var: Mapping[str, Any] = changes("NAME=VALUE", "fill a recipe's $NAME", assignments)
+    var: Mapping[str, Any] = changes("NAME=VALUE", "fill the source's $NAME", assignments)
     max_model_len: int | str | None = changes("N", "the same as --set max-model-len=N")
 
 

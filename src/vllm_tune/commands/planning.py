@@ -5,7 +5,14 @@ from collections.abc import Iterator, Sequence
 from vllm_tune.catalogue.recipe import Recipe
 from vllm_tune.commands.inputs import Target
 from vllm_tune.commands.options import DeploymentOptions
-from vllm_tune.commands.translate import Overrides, before_policies, safe_variables, translate
+from vllm_tune.commands.translate import (
+    Overrides,
+    before_policies,
+    carry_over,
+    own_target,
+    safe_variables,
+    translate,
+)
 from vllm_tune.deploy.plan import Plan, Process
 from vllm_tune.engine.scenario import Scenario
 from vllm_tune.errors import CannotRunError, TuneError
@@ -18,16 +25,22 @@ from vllm_tune.settings.release import parse_version
 
 
 def build_plan(recipe: Recipe, target: Target, options: DeploymentOptions) -> Plan:
-    table, overrides = target.table, Overrides.of(options)
+    overrides = Overrides.of(options)
+    target = own_target(recipe.servers[0], overrides, target)
+    table = target.table
     notes = [*recipe.notes, *_check_release(recipe, table)]
     variables = safe_variables(recipe, overrides, table)
     for name in overrides.variables.keys() - variables.keys():
         notes.append(f"--var {name} is a secret, so it is not written. Export it at launch.")
-    overrides, plain = overrides._replace(variables=variables), Overrides(variables=variables)
+    overrides, plain = (
+        overrides._replace(variables=variables),
+        Overrides(variables=variables, launch=overrides.launch),
+    )
 
     processes = []
     for server in recipe.servers:
         launch = translate(server, overrides, table)
+        notes += carry_over(recipe, server, launch, overrides, table)
         given = launch if overrides == plain else translate(server, plain, table, as_written=True)
         if target.is_blank:
             evaluation = evaluate(launch, Scenario(table))

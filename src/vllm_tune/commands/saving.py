@@ -1,5 +1,6 @@
 """Write deployments' files, unless that would lose someone's work."""
 
+import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 from vllm_tune.commands.deployments import Deployment
 from vllm_tune.errors import TuneError
 from vllm_tune.formats.compare import Change, compare, options_to_keep
-from vllm_tune.formats.writer import locked, write_all
+from vllm_tune.formats.writer import clear_unfinished, locked, write_all
 
 LONGEST_DIFF_LINES = 60
 
@@ -17,19 +18,27 @@ def pending_changes(deployments: Sequence[Deployment]) -> list[tuple[Deployment,
 
 
 def save(
-    deployments: Sequence[Deployment], force: bool, also: Mapping[Path, str] = {}
+    deployments: Sequence[Deployment],
+    force: bool,
+    also: Mapping[Path, str] = {},
+    removes: bool = True,
 ) -> list[tuple[Deployment, Change]]:
-    """Returns what changed on disk. `also` is written with the rest, unchecked."""
-    with locked(path for deployment in deployments for path in deployment.paths.values()):
+    """Returns what differed on disk. `also` is written with the rest, unchecked."""
+    with locked(deployment.folder / "config.yml" for deployment in deployments):
         pending = pending_changes(deployments)
         if refusals := [_refusal(*item) for item in pending if not force and item[1].objection]:
             raise TuneError(
                 "\n".join(refusals), "Nothing was written. Use --force to overwrite.", "edited-file"
             )
-        # A set is written whole, which also clears away what a killed run left beside it.
-        stale = {id(deployment): deployment for deployment, _ in pending}.values()
-        files = {path: text for deployment in stale for path, text in deployment.files.items()}
-        write_all({**files, **{change.path: change.new for _, change in pending}, **also})
+        changes = {c.path: c.new for _, c in pending if removes or c.new is not None}
+        write_all({**changes, **also})
+        for folder in {path.parent for d in deployments for path in d.files}:
+            clear_unfinished(folder)
+        for deployment, change in pending:
+            if change.new is None and removes and change.path.parent != deployment.folder:
+                clear_unfinished(change.path.parent)
+                with contextlib.suppress(OSError):  # it holds something of the user's
+                    change.path.parent.rmdir()
     return pending
 
 

@@ -24,7 +24,8 @@ class ServeOptions(DeploymentOptions):
 
 
 def prepare(options: ServeOptions, inputs: Inputs) -> tuple[Conversion, list[str]]:
-    plan = plan_deployment(options, inputs)
+    # The vLLM that will run is the one here, whatever the source's image or header says.
+    plan = plan_deployment(options, inputs, inputs.target(options)._replace(is_release_open=False))
     names = [process.server.name for process in plan.processes]
     if not plan.is_single and options.process not in names:
         raise UsageError(
@@ -41,7 +42,10 @@ def prepare(options: ServeOptions, inputs: Inputs) -> tuple[Conversion, list[str
     if not shutil.which("vllm"):
         raise TuneError("`vllm` is not on PATH", "Install vLLM, or activate its environment.")
     deployment = render_deployment(plan, options)
-    save([deployment], options.force)
+    kept = [c.path for _, c in save([deployment], options.force, removes=False) if c.new is None]
+    if kept:
+        note = f"Kept {', '.join(map(str, kept))}, from an earlier conversion with other options."
+        deployment = deployment._replace(plan=plan._replace(remarks=(*plan.remarks, note)))
     paths = {name: str(path.absolute()) for name, path in deployment.paths.items()}
     script = paths.get(SERVE if plan.is_single else f"{options.process}/{SERVE}")
     words = [script] if script else ["-c", LAUNCH, "sh", paths[ENV], paths[CONFIG]]

@@ -15,7 +15,7 @@ from vllm_tune.formats.scripts import (
 )
 from vllm_tune.settings.launch import Launch
 from vllm_tune.settings.placeholders import fill, map_text, names_in, placeholder, unmark
-from vllm_tune.settings.secrets import scrub
+from vllm_tune.settings.withholding import scrub
 
 CONFIG, ENV, SERVE = "config.yml", "env.sh", "serve.sh"
 

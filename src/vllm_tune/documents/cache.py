@@ -15,9 +15,11 @@ def _path(kind: str, key: str) -> Path:
     return platformdirs.user_cache_path("vllm-tune") / f"{kind}-1" / f"{digest}.json"
 
 
-def recall(kind: str, key: str) -> Any:
-    with contextlib.suppress(OSError, ValueError):
-        return json.loads(_path(kind, key).read_bytes())
+def recall(kind: str, key: str, expected: type = dict) -> Any:
+    """A damaged copy counts as none."""
+    with contextlib.suppress(OSError, ValueError, RecursionError):
+        value = json.loads(_path(kind, key).read_bytes())
+        return value if isinstance(value, expected) else None
     return None
 
 

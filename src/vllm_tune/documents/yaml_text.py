@@ -68,7 +68,7 @@ def _refuse_excess(text: str, name: str | Path) -> None:
     open_nodes: list[tuple[str | None, int, int]] = []
     anchors: dict[str | None, tuple[int, int, int]] = {}
     deepest = 0
-    for event in yaml.parse(text, yaml.CSafeLoader):
+    for event in yaml.parse(str(text), yaml.CSafeLoader):
         depth = len(open_nodes)
         if isinstance(event, yaml.ScalarEvent):
             nodes, characters = nodes + 1, characters + len(event.value)

@@ -1,22 +1,18 @@
 """Compare the files that we would write with the ones that are there."""
 
 import contextlib
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from vllm_tune.documents.text import read_text
 from vllm_tune.errors import TuneError
-from vllm_tune.formats.config_file import parse_entries, read_entry, to_config
-from vllm_tune.formats.env_file import parse_env
-from vllm_tune.formats.seal import FORMAT_VERSION, SEAL, read_seal, vouch_for
-from vllm_tune.settings.flags import FlagTable
-from vllm_tune.settings.launch import Setting, variable
+from vllm_tune.formats.seal import FORMAT_VERSION, SEAL, read_seal
+from vllm_tune.formats.sets import is_vouched, members, stands_apart, text_of
+from vllm_tune.settings.flags import FlagTable, load_table
+from vllm_tune.settings.launch import Launch
 from vllm_tune.settings.placeholders import unmark
 from vllm_tune.settings.secrets import redact
-
-GENERATED_SUFFIXES = (".yml", ".sh", ".md", ".service")
+from vllm_tune.settings.withholding import withheld_values
 
 
 class Change(NamedTuple):
@@ -25,16 +21,26 @@ class Change(NamedTuple):
     old: str | None
     new: str | None
 
-    def diff(self) -> str:
+    def diff(self, secrets: Iterable[str] = (), context: int = 3) -> str:
         import difflib
 
         # A seal differs whenever anything in its set does, which says nothing new.
         texts = [SEAL.sub("", text or "") for text in (self.old, self.new)]
-        old, new = (text.splitlines() for text in texts)
-        if old == new:
+        if texts[0] == texts[1]:
             return f"{self.path}: only its seal would change\n"
-        lines = difflib.unified_diff(old, new, str(self.path), f"{self.path} (new)", lineterm="")
-        return redact("\n".join(lines)) + "\n"
+        known = {*secrets, *self._old_secrets()}
+        old, new = (
+            redact(text, known).removesuffix("\n").split("\n") if text else [] for text in texts
+        )
+        names = str(self.path), f"{self.path} (new)"
+        lines = list(difflib.unified_diff(old, new, *names, n=context, lineterm=""))
+        return "\n".join(lines or [f"{self.path}: a secret would change"]) + "\n"
+
+    def _old_secrets(self) -> Iterator[str]:
+        """Someone's own text may hold any secret, so only harmless values are shown."""
+        seal = read_seal(self.old or "")
+        for launch, private in () if seal and seal.is_intact else _launches(self.path, self.old):
+            yield from withheld_values(launch, private)
 
     @property
     def objection(self) -> str | None:
@@ -42,8 +48,7 @@ class Change(NamedTuple):
         if self.old is None or not self.old.strip():
             return None
         if self.path.suffix == ".json":
-            script = self.path.with_name("serve.sh")
-            is_ours = script.is_file() and vouch_for(self.old) in read_text(script)
+            is_ours = is_vouched(self.path, self.old)
             return None if is_ours else "was edited, or not written by vllm-tune"
         if not (seal := read_seal(self.old)):
             return "was not written by vllm-tune"
@@ -52,43 +57,51 @@ class Change(NamedTuple):
         return None if seal.is_intact else "was edited since it was written"
 
 
-def _current(path: Path) -> str | None:
-    if not os.path.isfile(path):
-        return None
-    try:
-        return read_text(path)
-    except TuneError:
-        return "(not readable as text)\n"
-
-
 def compare(files: Mapping[Path, str], folder: Path) -> list[Change]:
-    changes = [Change(path, _current(path), text) for path, text in files.items()]
+    changes = [Change(path, text_of(path), text) for path, text in files.items()]
     changes = [change for change in changes if change.old != change.new]
-    sets = {seal.set_id for change in changes if change.old and (seal := read_seal(change.old))}
-    return changes + list(_left_over(files, folder, sets)) if sets else changes
+    replaced = {seal.set_id for c in changes if c.old and (seal := read_seal(c.old))}
+    owns_folder = not any(map(stands_apart, files.values()))
+    for path, text, seal in members(folder, skipped=files):
+        is_ours = seal.set_id in replaced or (owns_folder and not stands_apart(text))
+        if is_ours and seal.is_intact:
+            changes += [*_json_beside(path, files), Change(path, text, None)]
+    # A JSON file changes before the script that vouches for it, so a kill leaves it vouched for.
+    return sorted(changes, key=lambda change: change.path.suffix != ".json")
 
 
-def _left_over(files: Mapping[Path, str], folder: Path, sets: set[str]) -> Iterator[Change]:
-    """Unedited files that were written with the ones being replaced, and have no successor."""
-    for path in (*folder.glob("*"), *folder.glob("*/*")):
-        if path.suffix in GENERATED_SUFFIXES and path not in files and (old := _current(path)):
-            seal = read_seal(old)
-            if seal and seal.is_intact and seal.set_id in sets and folder / seal.name == path:
-                yield Change(path, old, None)
+def _json_beside(script: Path, files: Mapping[Path, str]) -> Iterator[Change]:
+    for path in script.parent.glob("*.json") if script.name == "serve.sh" else ():
+        if path not in files and (text := text_of(path)) and is_vouched(path, text):
+            yield Change(path, text, None)
+
+
+def _launches(
+    path: Path, text: str | None, table: FlagTable | None = None, is_env: bool | None = None
+) -> list[tuple[Launch, Mapping[str, str]]]:
+    """Those in this one text, as far as it can be read, each with its script's own variables."""
+    from vllm_tune.formats.launches.meaning import meaning  # only edited files need reading
+    from vllm_tune.formats.launches.recognise import Format
+    from vllm_tune.formats.launches.survey import survey
+
+    is_env = path.suffix == ".sh" and "vllm serve" not in (text or "") if is_env is None else is_env
+    with contextlib.suppress(TuneError):
+        read = survey(path.name, text or "", Format.ENV if is_env else None, is_remote=True)
+        meanings = (meaning(found, read.files, table or load_table()) for found in read.launches)
+        return [(each.launch, each.found.private) for each in meanings]
+    return []
 
 
 def options_to_keep(change: Change, is_env: bool, table: FlagTable) -> list[str]:
     """The options that would carry a file's own values into the new one."""
-    with contextlib.suppress(TuneError):
-        old, new = (_values(text or "", is_env, table) for text in (change.old, change.new))
-        make = variable if is_env else Setting
-        differing = [key for key in old | new if old.get(key) != new.get(key)]
-        return [redact(unmark(make(key, old.get(key), "").option())) for key in differing]
-    return []
-
-
-def _values(text: str, is_env: bool, table: FlagTable) -> dict[str, object]:
-    if is_env:
-        return dict(parse_env(text, "env.sh").variables)
-    entries = parse_entries(text, "config.yml") or ()
-    return dict(to_config([read_entry(entry, table) for entry in entries]).flags)
+    sides = [_launches(change.path, text, table, is_env) for text in (change.old, change.new)]
+    if not all(sides):
+        return []
+    old, new = ({s.key: s for s in side[0][0].settings} for side in sides)
+    secrets = withheld_values(sides[0][0][0])
+    kept = (old.get(key) or new[key]._replace(value=None) for key in old | new)
+    return [
+        redact(unmark(setting.option()), secrets)
+        for setting in kept
+        if setting.key not in new or new[setting.key].value != setting.value
+    ]

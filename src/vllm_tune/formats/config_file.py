@@ -1,11 +1,14 @@
 """Read a `--config` file: what its author meant, and where vLLM reads something else."""
 
 import contextlib
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import yaml
 
+from vllm_tune.documents.traced import NOWHERE, Span, Traced
+from vllm_tune.documents.yaml_nodes import Node, pair_extent
 from vllm_tune.documents.yaml_text import checked
 from vllm_tune.errors import TuneError
 from vllm_tune.settings.argv import MAX_WORDS, parse_argv
@@ -25,14 +28,18 @@ TRAPS = {
 
 
 class Entry(NamedTuple):
-    """One top-level key. Lines count from 1, and `last_line` is inclusive."""
+    """One key with its value."""
 
     key: str
     loaded: Any
     # The scalar, or the list's scalars, as typed; None for anything deeper.
     written: str | list[str] | None
-    line: int
-    last_line: int
+    extent: Span | None = None
+    value_extent: Span | None = None
+
+    @property
+    def at(self) -> int:
+        return self.extent.start if self.extent else NOWHERE
 
 
 class Reading(NamedTuple):
@@ -45,47 +52,28 @@ class Reading(NamedTuple):
 def parse_entries(text: str, name: str) -> list[Entry] | None:
     """None when the document is not a mapping."""
     with checked(text, name):
-        loader = yaml.CSafeLoader(text)
-        root = loader.get_single_node()
-        if not isinstance(root, yaml.MappingNode):
-            return None
-        loader.flatten_mapping(root)
-        if len(root.value) > MAX_WORDS:
+        source = text if isinstance(text, Traced) else Traced(text, range(len(text)))
+        root = Node(yaml.compose(str(text), yaml.CSafeLoader), source)
+        if len(pairs := root.pairs()) > MAX_WORDS:
             raise TuneError(
                 f"{name} has more than {MAX_WORDS:,} keys", "Check that it is a config."
             )
-        return [
-            Entry(
-                str(key.value),
-                loader.construct_object(node, deep=True),
-                _written(node),
-                key.start_mark.line + 1,
-                max(key.start_mark.line + 1, _last_line(node)),
-            )
-            for key, node in root.value
-        ]
+        return [entry_of(*pair) for pair in pairs] if root.is_mapping else None
 
 
-def _written(node: yaml.Node) -> str | list[str] | None:
-    if isinstance(node, yaml.ScalarNode):
-        return str(node.value)
-    if all(isinstance(item, yaml.ScalarNode) for item in node.value):
-        return [item.value for item in node.value]
-    return None
-
-
-def _last_line(node: yaml.Node) -> int:
-    if isinstance(node, yaml.CollectionNode) and node.value and not node.flow_style:
-        last = node.value[-1]
-        return _last_line(last[1] if isinstance(last, tuple) else last)
-    return int(node.end_mark.line) + bool(node.end_mark.column)
+def entry_of(key: Node, value: Node) -> Entry:
+    written: str | list[str] | None = value.word
+    if value.children():
+        is_flat = not any(item.children() for item in value.children()) and not value.is_mapping
+        written = [item.word for item in value.items()] if is_flat else None
+    return Entry(key.word, value.value, written, pair_extent(key, value), value.extent)
 
 
 def read_entry(entry: Entry, table: FlagTable) -> Reading:
-    name, dot, nested = entry.key.partition(".")
+    name = re.split("[.=]", entry.key)[0]
     tidy = name.lstrip("-").lower().strip()
-    if "=" not in name and tidy != name and table.find(f"--{tidy}"):
-        reading = read_entry(entry._replace(key=tidy + dot + nested), table)
+    if tidy != name and table.find(f"--{tidy}"):
+        reading = read_entry(entry._replace(key=tidy + entry.key[len(name) :]), table)
         return reading._replace(entry=entry, trap="letter-case")
     found = table.find(f"--{entry.key}")
     loaded = entry.loaded

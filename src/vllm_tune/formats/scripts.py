@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 
 from vllm_tune.formats.config_yml import explanation, launch_flags, removals
-from vllm_tune.formats.env_file import PRELOAD_HEADING
 from vllm_tune.formats.seal import vouch_for
 from vllm_tune.formats.shell import quote
 from vllm_tune.settings.argv import to_words
@@ -13,6 +12,8 @@ from vllm_tune.settings.placeholders import names_in, placeholder
 
 SHEBANG = "#!/bin/sh\n"
 SOURCED = "# shellcheck shell=sh\n"
+PRELOAD_HEADING = "# policy: Intel OpenMP and tcmalloc, where this machine has them"
+PRELOAD_BLOCK = rf"(?m)^{PRELOAD_HEADING}\n(?:.*\n){{,20}}?unset .*"
 PRELOAD = f"""
 {PRELOAD_HEADING}
 _vllm=$(command -v vllm || true)

@@ -17,28 +17,44 @@ MAX_LOCKS = 128
 @contextlib.contextmanager
 def locked(paths: Iterable[Path]) -> Iterator[None]:
     """Hold the folders of `paths`, so that two runs take turns. Leaves no lock file."""
-    folders = {os.path.dirname(os.path.realpath(path)) for path in paths}
-    # A folder that is not there yet is guarded by its nearest ancestor, and many by theirs.
-    while True:
-        existing = sorted({_nearest_existing(folder) for folder in folders})
-        held = existing if len(existing) <= MAX_LOCKS else [os.path.commonpath(existing)]
-        with contextlib.ExitStack() as stack:
-            for folder in held:
-                with contextlib.suppress(OSError):  # some network file systems cannot lock
-                    handle = os.open(folder, os.O_RDONLY)
-                    stack.callback(os.close, handle)
-                    fcntl.flock(handle, fcntl.LOCK_EX)
-            if existing == sorted({_nearest_existing(folder) for folder in folders}):
-                yield
-                return
+    folders = sorted({os.path.dirname(os.path.realpath(path)) for path in paths})
+    # A process may hold few files open, so many folders are guarded by their common ancestor.
+    held = folders if len(folders) <= MAX_LOCKS else [os.path.commonpath(folders)]
+    with contextlib.ExitStack() as stack:
+        for folder in held:
+            # Some network file systems cannot lock, and write_all reports a folder it cannot make.
+            with contextlib.suppress(OSError):
+                while not _lock(Path(folder), stack):
+                    pass
+        yield
 
 
-def _nearest_existing(folder: str) -> str:
-    return folder if os.path.isdir(folder) else _nearest_existing(os.path.dirname(folder))
+def _lock(folder: Path, stack: contextlib.ExitStack) -> bool:
+    """False if a run that failed has removed the folder meanwhile."""
+    made = contextlib.ExitStack()
+    _make_folders(folder, made)
+    with contextlib.suppress(FileNotFoundError):
+        handle = os.open(folder, os.O_RDONLY)
+        stack.callback(os.close, handle)
+        stack.callback(made.close)  # what stays empty goes, while the lock is still held
+        fcntl.flock(handle, fcntl.LOCK_EX)
+        return os.path.samestat(os.fstat(handle), folder.stat())
+    return False
 
 
-def write_all(files: Mapping[Path, str | None]) -> None:
-    """None removes a file. Symbolic links and the modes of existing files survive."""
+def unfinished(folder: Path, name: str = "*") -> list[Path]:
+    """The drafts and backups that a killed run left."""
+    return list(folder.glob(f".{name}.vllm-tune-*"))
+
+
+def clear_unfinished(folder: Path) -> None:
+    for path in unfinished(folder):
+        with contextlib.suppress(OSError):
+            path.unlink()
+
+
+def write_all(files: Mapping[Path, str | bytes | None]) -> None:
+    """None removes a file. Symbolic links, and the owners and modes of files, survive."""
     undo = contextlib.ExitStack()
     path = Path()
     with contextlib.ExitStack() as cleanup:
@@ -67,7 +83,12 @@ def _make_folders(folder: Path, undo: contextlib.ExitStack) -> None:
     if not folder.is_dir():
         _make_folders(folder.parent, undo)
         folder.mkdir(exist_ok=True)
-        undo.callback(folder.rmdir)
+        undo.callback(_remove_if_empty, folder)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()
 
 
 def _sibling(path: Path, purpose: str) -> Path:
@@ -77,16 +98,21 @@ def _sibling(path: Path, purpose: str) -> Path:
     return sibling
 
 
-def _draft(path: Path, text: str, undo: contextlib.ExitStack) -> Path:
+def _draft(path: Path, text: str | bytes, undo: contextlib.ExitStack) -> Path:
     if path.exists() and not path.is_file():
         raise OSError(0, "it is not a regular file")
     draft = _sibling(path, "new")
     undo.callback(draft.unlink, missing_ok=True)
-    mode = 0o777 if text.startswith("#!") else 0o666
+    data = text.encode(errors="surrogateescape") if isinstance(text, str) else text
+    mode = 0o777 if data.startswith(b"#!") else 0o666
     with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
         if path.exists():
-            os.fchmod(file.fileno(), stat.S_IMODE(path.stat().st_mode))
-        file.write(text.encode(errors="surrogateescape"))
+            old = path.stat()
+            for owner in (-1, old.st_uid):  # only root may give a file away, but its group is kept
+                with contextlib.suppress(OSError):
+                    os.fchown(file.fileno(), owner, old.st_gid)
+            os.fchmod(file.fileno(), stat.S_IMODE(old.st_mode))
+        file.write(data)
     return draft
 
 

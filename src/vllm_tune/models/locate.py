@@ -86,7 +86,7 @@ def from_name(model: str, revision: str | None, online: bool) -> ModelFiles:
 def _from_snapshot(snapshot: Path) -> ModelFiles:
     files = from_folder(snapshot)
     # The Hub's figure comes first, so that a plan stays the same once the weights arrive.
-    listed = cache.recall("checkpoint", snapshot.name)
+    listed = cache.recall("checkpoint", snapshot.name, int)
     return files if listed is None else files._replace(checkpoint_bytes=listed or 0)
 
 

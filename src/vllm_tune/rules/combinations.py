@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from vllm_tune.engine.speculation import SHORTHANDS, speculative_keys
 from vllm_tune.rules.evaluation import Evaluation
 from vllm_tune.rules.finding import Problem, RuleSet
-from vllm_tune.settings.placeholders import names_in
+from vllm_tune.settings.placeholders import is_deferred
 from vllm_tune.settings.ranks import BIND, Layout, bound_cpus, local_ranks, uses_ray
 
 RULES: RuleSet[Evaluation] = RuleSet("Combinations")
@@ -86,7 +86,7 @@ def nodes_mismatch(evaluation: Evaluation) -> Iterator[Problem]:
     nodes = launch.number("nnodes", 1)
     ranks = Layout.of(launch).ranks * launch.number("prefill-context-parallel-size", 1)
     if any(
-        names_in(value) for key, value in launch.flags.items() if key.endswith(("size", "nodes"))
+        is_deferred(value) for key, value in launch.flags.items() if key.endswith(("size", "nodes"))
     ):
         return
     if ranks % nodes:
@@ -103,7 +103,7 @@ def devices_hidden(evaluation: Evaluation) -> Iterator[Problem]:
     launch = evaluation.launch
     listed = launch.env.get("CUDA_VISIBLE_DEVICES", "")
     visible, needed = listed.count(",") + 1, local_ranks(launch)
-    if listed and not names_in(listed) and visible < needed and not uses_ray(launch):
+    if listed and not is_deferred(listed) and visible < needed and not uses_ray(launch):
         message = f"{Layout.of(launch)} needs {needed} GPUs, and CUDA_VISIBLE_DEVICES has {visible}"
         fix = "Lower the parallel sizes with --set, or give it a whole machine: "
         yield Problem("CUDA_VISIBLE_DEVICES", message, f"{fix}--unset CUDA_VISIBLE_DEVICES")
@@ -115,7 +115,7 @@ def binding_mismatch(evaluation: Evaluation) -> Iterator[Problem]:
     local rank."""
     launch = evaluation.launch
     binding = launch.env.get(BIND, "auto")
-    if binding in ("auto", "nobind") or names_in(binding):
+    if binding in ("auto", "nobind") or is_deferred(binding):
         return
     try:
         groups = sum(map(bool, bound_cpus(launch) or ()))

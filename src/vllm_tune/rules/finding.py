@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
-from vllm_tune.settings.launch import Change
+from vllm_tune.settings.launch import Change, Place
 from vllm_tune.settings.placeholders import unmark
 from vllm_tune.settings.secrets import redact
 
@@ -29,7 +29,7 @@ class Problem(NamedTuple):
     message: str
     fix: str
     severity: Severity | None = None
-    line: int | None = None
+    place: Place | None = None
     # Settings that may mend it. They are shown only once an evaluation says that they do.
     change: Change | None = None
 
@@ -67,7 +67,8 @@ class RuleSet(Generic[Checked]):
                     problem.key,
                     message,
                     fix,
-                    line=problem.line,
+                    path=problem.place.path if problem.place else None,
+                    line=problem.place.line if problem.place else None,
                     change=problem.change,
                 )
 

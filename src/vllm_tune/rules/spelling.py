@@ -10,7 +10,7 @@ from vllm_tune.rules.evaluation import Evaluation
 from vllm_tune.rules.finding import Problem, RuleSet
 from vllm_tune.settings.flags import Flag, FlagTable, releases_taking
 from vllm_tune.settings.launch import TRUTH, Value, show
-from vllm_tune.settings.placeholders import names_in
+from vllm_tune.settings.placeholders import is_deferred
 from vllm_tune.settings.release import Version, format_version, known_releases
 from vllm_tune.settings.repairs import REMOVED, REPAIRS
 from vllm_tune.settings.values import is_well_typed
@@ -160,7 +160,7 @@ def invalid_value(evaluation: Evaluation) -> Iterator[Problem]:
         if described and value is not None
     ]
     for path, value, flag, expected in checked:
-        if expected and (isinstance(value, dict | list) or not names_in(value)):
+        if expected and (isinstance(value, dict | list) or not is_deferred(value)):
             # A later release may have added the choice.
             is_unsure = expected.startswith("one of") and not release.verified
             message = f"{path} is {show(value)[:80]}, which vLLM {release.label} refuses"

@@ -49,6 +49,7 @@ class FlagTable:
         self.verified = verified
         self.flags = {name: Flag(name, **entry) for name, entry in document["flags"].items()}
         self.variables = frozenset(document["variables"])
+        self._abbreviations: dict[str, tuple[Flag, bool] | None] = {}
         self._spellings: dict[str, tuple[Flag, bool]] = {}
         for flag in self.flags.values():
             self._spellings |= dict.fromkeys([f"--{flag.name}", *flag.aliases], (flag, True))
@@ -61,8 +62,10 @@ class FlagTable:
         spelling = spelling.replace("_", "-")
         if exact := self._spellings.get(spelling):
             return exact
-        longer = [found for full, found in self._spellings.items() if full.startswith(spelling)]
-        return longer[0] if len(longer) == 1 else None
+        if spelling not in self._abbreviations:
+            longer = [found for full, found in self._spellings.items() if full.startswith(spelling)]
+            self._abbreviations[spelling] = longer[0] if len(longer) == 1 else None
+        return self._abbreviations[spelling]
 
     def takes(self, path: str) -> bool:
         """Whether a flag, or a `flag.nested_key`, exists in this release."""
@@ -93,6 +96,18 @@ def releases_taking(path: str) -> list[Version]:
     return [known for known in known_releases() if load_table(format_version(known)).takes(path)]
 
 
+def releases_reading(variable: str) -> list[Version]:
+    tables = (load_table(format_version(known)) for known in known_releases())
+    return [table.version for table in tables if variable in table.variables]
+
+
+@functools.cache
+def every_flag() -> frozenset[str]:
+    """Those of any release that we know of."""
+    tables = (load_table(format_version(known)) for known in known_releases())
+    return frozenset(name for table in tables for name in table.flags)
+
+
 def _probe_installed() -> FlagTable:
     import subprocess
 
@@ -105,7 +120,8 @@ def _probe_installed() -> FlagTable:
         )
     # Installing a plug-in changes the folder's time, and may change the flags.
     key = f"{metadata} {metadata.parent.stat().st_mtime_ns}"
-    if not (document := cache.recall("flags", key)):
+    document = cache.recall("flags", key) or {}
+    if not document.keys() >= {"version", "flags", "variables"}:
         python = metadata.parents[3] / "bin" / "python3"
         script = Path(__file__).with_name("probe.py").read_text()
         command = [str(python) if python.exists() else sys.executable, "-c", script]

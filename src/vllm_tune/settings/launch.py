@@ -93,6 +93,8 @@ class Resources(NamedTuple):
     gpus: int | None = None
     cpus: float | None = None
     memory_bytes: int | None = None
+    # A unit's or a job's limits are on a nested cgroup, where vLLM does not see them.
+    are_nested: bool = False
 
 
 @dataclass(frozen=True)

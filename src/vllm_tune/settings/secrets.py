@@ -1,36 +1,52 @@
-"""Recognise secrets, and replace them with variables that the user supplies at launch."""
+"""Tell a secret by its name or its shape, and keep it out of what we print."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from vllm_tune.settings.launch import Launch, Origin, Setting, Value, show, variable
-from vllm_tune.settings.placeholders import MARKED, map_text, mark, names_in, placeholder, unmark
-from vllm_tune.settings.values import parse_nested
+from vllm_tune.settings.launch import TRUTH
+from vllm_tune.settings.placeholders import DEFERRED
 
-# vLLM reads these variables when the flags are absent.
-FLAG_VARIABLES = {"api-key": "VLLM_API_KEY", "hf-token": "HF_TOKEN"}
-SECRET_WORDS = (
-    r"(?:(?<!per_)(?<!os_)(?<!pad_)(?<!unk_)token|secret|passw(?:or)?d|passphrase|credentials"
-    r"|authorization|(?:api|access|secret|private|account|license)[_-]?keys?)"
+SECRET_WORD = (
+    r"[a-z]*(?:token|secret|passw(?:or)?d|passphrase|apikeys?)|pass|pwd|keys?|credentials?|creds?"
+    r"|auth|authorization|cookie|dsn|headers|pat|pin|salt|sas|sig|signature|webhook"
 )
-SECRET_NAME = re.compile(rf"(?:^|[_.-]){SECRET_WORDS}$", re.IGNORECASE)
-SECRET_TEXT = re.compile(
-    r"\bhf_[A-Za-z0-9]{20,}|\bsk-[\w-]{16,}|\bgh[pousr]_\w{20,}"
-    r"|(?<=://)[^/\s:@]*:[^/\s@]+(?=@)|(?<=[Bb]earer )[\w.~+/=-]{8,}"
-    r"|(?:(?<=[?&]token=)|(?<=[?&]sig=)|(?<=Signature=))[^&\s]+"
+# A model's tokens, and other names that only end like a secret's.
+NOT_SECRET = re.compile(
+    r"(^|_)(per|.os|pad|unk|start|end|stop|sep|mask|image|special|first|output)_token$"
+    r"|allowed_headers$|id_headers$|_pass$(?<=(?:ad|on)_pass)|^pwd$"
 )
-ASSIGNED_SECRET = re.compile(
-    rf"""(\b\w{{0,40}}{SECRET_WORDS}['"]?(?:\s*[=:]\s*|(?<=-key) |(?<=-token) ))"""
-    r"""(\[[^\]]*\]|'[^']*'|"[^"]*"|[^\s,}]+)""",
-    re.IGNORECASE,
+SECRET_SHAPE = (
+    r"\bhf_[A-Za-z0-9]{20,}|\bsk-[\w-]{16,}|\bgh[pousr]_\w{20,}|\bAKIA[A-Z0-9]{16}\b"
+    r"|\beyJ[\w-]{10,}\.[\w.-]{10,}|(?:(?<=[Bb]earer )|(?<=Bearer%20))[\w.~+/=-]{8,}"
+    # Whatever comes before a host's name, with or without a scheme.
+    r"|(?<=://)[^/\s'\"]+(?=@)|(?<![^\s='\"])[\w.-]{1,64}:[^\s/@'\"]{1,256}(?=@(?!sha256)\w)"
 )
-REASON = "a secret is never written to a file; supply it at launch"
+_QUOTED = r"""'[^'\n]*'|\\?"[^"\n]*\""""
+_ITEM = rf"""{_QUOTED}|[^\s,;&}}\]'"]+"""
+NAMED_VALUE = (
+    rf"""(?<![\w.-])(?P<name>[\w.-]{{0,80}}?(?i:{SECRET_WORD}|string))\b\\?['"]?(?:"""
+    # As a block list, as the item after a flag, as a flag's words, or after `=` or `:`.
+    rf"(?P<block>:(?:[ \t]*\n[ +-]?[ \t]*- .*)+)"
+    rf"""|(?:[ \t]*\n[ +-]?[ \t]*(?:-|value:) |, *(?:['"]?value['"]?: *)?)(?P<next>{_ITEM})"""
+    rf"|(?P<words>(?: +(?![-=:\\])(?:{_ITEM}))+)"
+    rf"| *(?P<sign>[=:]) *(?P<value>\[[^\]]*\]|(?:Bearer |Basic )?(?:{_ITEM})))"
+)
+MASK = "***"
+
+
+def snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|[\W_]+", "_", name).strip("_").lower()
 
 
 def is_secret_name(name: str) -> bool:
-    # Template options such as `think_start_token` hold a model's token, not a person's.
-    is_text_token = re.search(r"(start|end|stop|sep|mask|image|special)[_-]token$", name, re.I)
-    return bool(SECRET_NAME.search(name)) and not is_text_token
+    words = re.sub(r"_?\d+$", "", snake_case(name))
+    ending = rf"(^|_)({SECRET_WORD}|conn(ection)?_str(ing)?)$"
+    return bool(re.search(ending, words)) and not NOT_SECRET.search(words)
+
+
+def is_innocent_name(name: str) -> bool:
+    words = snake_case(name).split("_")
+    return not any(is_secret_name("_".join(words[:end])) for end in range(1, len(words) + 1))
 
 
 def public_url(url: str) -> str:
@@ -38,61 +54,52 @@ def public_url(url: str) -> str:
     return re.sub(r"(?<=://)[^/]*@|[?#].*", "", url, flags=re.DOTALL)
 
 
-def redact(text: str) -> str:
-    """Free text, such as a log line, made safe to print."""
-    return SECRET_TEXT.sub("***", ASSIGNED_SECRET.sub(r"\1***", text))
+def secret_spans(text: str) -> Iterator[tuple[int, int]]:
+    for shape in re.finditer(SECRET_SHAPE, text):
+        if not re.fullmatch(r"([\w.-]*:)?\$\{?\w+\}?", shape[0]) and not DEFERRED.search(shape[0]):
+            yield shape.span()
+    if not re.search(SECRET_WORD.replace("[a-z]*", "") + "|string", text.lower()):
+        return
+    position = 0
+    while match := re.compile(NAMED_VALUE).search(text, position):
+        position = match.end("name")
+        if is_secret_name(match["name"]) and not _is_prose(match):
+            yield from _values(match)
 
 
-def scrub(name: str, value: Value) -> Value:
-    """`value` with a placeholder for each secret in it."""
-    if isinstance(value, dict):
-        return {key: scrub(f"{name}.{key}", item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [scrub(name, item) for item in value]
-    if value in (None, "", "None") or isinstance(value, bool) or MARKED.fullmatch(str(value)):
-        return value
-    is_token_id = not isinstance(value, str) and name.lower().endswith("token")
-    is_path = name.upper().endswith("CREDENTIALS") and str(value).startswith("/")
-    exposed = [found for found in SECRET_TEXT.findall(str(value)) if not MARKED.search(found)]
-    if exposed or (is_secret_name(name) and not (is_path or is_token_id)):
-        return placeholder(re.sub(r"\W", "_", name, flags=re.ASCII).upper())
-    return value
+def _is_prose(match: re.Match[str]) -> bool:
+    name, before = match["name"], match.string[max(match.start() - 2, 0) : match.start()]
+    if match["words"] or match["next"]:
+        return not (name.startswith("--") or "value" in match[0])
+    is_in_sentence = name.isalpha() and name.islower() and re.fullmatch(r"\w ", before)
+    return match["sign"] == ":" and bool(is_in_sentence)
 
 
-def secret_decisions(launch: Launch) -> Iterator[Setting]:
-    """The changes that take every secret out of `config`."""
-    for name, text in launch.env.items():
-        if (safe := scrub(name, text)) != text or (is_secret_name(name) and MARKED.fullmatch(text)):
-            yield variable(name, safe, REASON, Origin.SECRET)
-    for key, value in launch.flags.items():
-        if key in FLAG_VARIABLES and value not in (True, "", "None"):
-            first = show(value[0] if isinstance(value, list) else value)
-            name = FLAG_VARIABLES[key]
-            yield Setting(key, None, f"vLLM reads ${name} instead", Origin.SECRET)
-            source = first if MARKED.fullmatch(first) else placeholder(name)
-            yield variable(name, source, REASON, Origin.SECRET)
-        elif isinstance(value, str | dict | list) and (safe := scrub(key, value)) != value:
-            yield Setting(key, safe, REASON, Origin.SECRET)
+def _values(match: re.Match[str]) -> Iterator[tuple[int, int]]:
+    group = match.lastgroup or 0
+    items = re.compile(rf"(?<=- )(?!- )(?:{_ITEM})" if group == "block" else rf"(?!\[)(?:{_ITEM})")
+    for item in items.finditer(match.string, *match.span(group)):
+        value = item[0].strip("\\'\"")
+        is_count = match["name"].endswith("token") and value.isdecimal() and len(value) < 7
+        is_blank = re.match("[$`<{*\ufdd0-\ufdd3]|--|(None|null|VALUE|Bearer|Basic|)$", value)
+        if not (is_count or is_blank or value.lower() in TRUTH):
+            start = item.start() + item[0].index(value)
+            yield start, start + len(value)
 
 
-def safe_assignment(name: str, text: str) -> str:
-    """The value of a `--set`, `--env` or `--var`, with a `${NAME}` for each secret in it."""
-    key = name.lstrip("-").replace("_", "-").lower()
-    # vLLM takes abbreviations, so `api-k` is `api-key` too.
-    variables = (v for flag, v in FLAG_VARIABLES.items() if len(key) > 3 and flag.startswith(key))
-    is_json = text.lstrip().startswith("{")
-    value = parse_nested(text) if is_json else mark(text)
-    if (safe := scrub(next(variables, name), value)) != value:
-        return unmark(show(safe))
-    return redact(text) if is_json and isinstance(value, str) else text
+def secrets_in(text: str) -> set[str]:
+    return {text[start:end] for start, end in secret_spans(text)}
 
 
-def secret_placeholders(launch: Launch) -> set[str]:
-    """The placeholders that stand where a secret goes."""
-    names = set()
-    for key, value in (*launch.flags.items(), *launch.env.items()):
-        # With the marks removed, whatever stands in a secret's place counts as one.
-        exposed = map_text(unmark, value)
-        if scrub(key, exposed) != exposed:
-            names.update(names_in(value))
-    return names
+def redact(text: str, known: Iterable[str] = ()) -> str:
+    """Any text, made safe to print. A secret is masked wherever it recurs, as are `known` ones."""
+    spans = list(secret_spans(text))
+    recurring = {text[start:end] for start, end in spans if end - start >= 8}
+    for secret in filter(None, recurring.union(known)):
+        alone = rf"(?<![\w-]){re.escape(secret)}(?![\w-])" if len(secret) < 8 else re.escape(secret)
+        spans += (match.span() for match in re.finditer(alone, text))
+    parts, position = [], 0
+    for start, end in sorted(spans):
+        parts += [text[position:start], MASK] if start >= position else []
+        position = max(position, end)
+    return "".join([*parts, text[position:]])

@@ -1,76 +1,74 @@
-"""Which files under some paths are vLLM configs, and which start vLLM."""
+"""Which files under some paths may hold a launch."""
 
 import os
-import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from vllm_tune.documents.text import read_text
+from vllm_tune.documents.text import decode, read_bytes
 from vllm_tune.errors import TuneError
-from vllm_tune.settings.flags import FlagTable
-
-YAML = (".yml", ".yaml")
-SCRIPTS = (".sh", ".bash", ".service", "Dockerfile")
-OTHER_YAML = re.compile(
-    r"^(apiVersion|services|deployments|jobs|repos|argv|command):", re.MULTILINE
+from vllm_tune.formats.launches.recognise import (
+    MENTIONS_VLLM,
+    YAML_SUFFIXES,
+    Format,
+    format_of,
+    is_worth_opening,
 )
+
 SKIPPED_FOLDERS = ("node_modules", "site-packages")
 
 
-class Found(NamedTuple):
+class Candidate(NamedTuple):
     path: str
-    is_config: bool
+    text: str = ""
+    format: Format = Format.OTHER
+    is_named: bool = False
+    error: TuneError | None = None
 
 
-def discover(paths: Iterable[str], table: FlagTable) -> list[Found]:
-    found: dict[Found, None] = {}
+def discover(paths: Iterable[str]) -> list[Candidate]:
+    found: dict[str, Candidate] = {}
     for path in paths:
         if os.path.isdir(path):
-            found |= dict.fromkeys(_walk(path, table))
-        elif not os.path.exists(path):
-            raise TuneError(f"{path} does not exist", "Name configs, or folders that hold them.")
-        elif os.path.basename(path) == "env.sh":
-            found |= dict.fromkeys(_configs_beside(path))
+            found = {file.path: file for file in _walk(path)} | found
+        elif path != "-" and not os.path.exists(path):
+            raise TuneError(f"{path} does not exist", "Name files, or folders that hold them.")
         else:
-            is_config = path.lower().endswith(YAML) and not OTHER_YAML.search(_peek(path))
-            found[Found(os.path.normpath(path), is_config)] = None
-    return list(found)
+            for name in _configs_beside(path) or [os.path.normpath(path)]:
+                found[name] = _opened(name, is_named=True) or Candidate(name, is_named=True)
+    return sorted(found.values(), key=lambda file: file.path)
 
 
-def _peek(path: str) -> str:
-    try:
-        return read_text(path)
-    except TuneError:
-        return ""  # reported if the file turns out to be ours to check
+def _configs_beside(path: str) -> list[str]:
+    names = (os.path.join(os.path.dirname(path), f"config{suffix}") for suffix in YAML_SUFFIXES)
+    is_env = os.path.basename(path) == "env.sh"
+    return [os.path.normpath(name) for name in names if is_env and os.path.isfile(name)]
 
 
-def _configs_beside(env_file: str) -> list[Found]:
-    paths = (os.path.join(os.path.dirname(env_file), f"config{suffix}") for suffix in YAML)
-    return [Found(os.path.normpath(path), True) for path in paths if os.path.isfile(path)]
-
-
-def _walk(folder: str, table: FlagTable) -> Iterator[Found]:
-    for parent, folders, names in os.walk(folder):
-        folders[:] = sorted(f for f in folders if f[0] != "." and f not in SKIPPED_FOLDERS)
-        for name in sorted(names):
+def _walk(folder: str) -> Iterator[Candidate]:
+    failures: list[OSError] = []
+    for parent, folders, names in os.walk(folder, onerror=failures.append):
+        folders[:] = [name for name in folders if name[0] != "." and name not in SKIPPED_FOLDERS]
+        for name in filter(is_worth_opening, names):
             path = os.path.normpath(os.path.join(parent, name))
-            is_yaml = name.lower().endswith(YAML)
-            if (
-                name == "env.sh"
-                or not (is_yaml or name.endswith(SCRIPTS))
-                or not os.path.isfile(path)
-            ):
-                continue
-            text = _peek(path)
-            if is_yaml and not OTHER_YAML.search(text) and _reads_like_a_config(name, text, table):
-                yield Found(path, True)
-            elif "vllm" in text.lower():
-                yield Found(path, False)
+            if name != "env.sh" and os.path.isfile(path) and (file := _opened(path, False)):
+                yield file
+    for failure in failures:
+        path = os.path.normpath(failure.filename)
+        cause = f"cannot read the folder {path}: {failure.strerror}"
+        yield Candidate(path, error=TuneError(cause, "Check its permissions."))
 
 
-def _reads_like_a_config(name: str, text: str, table: FlagTable) -> bool:
-    keys = re.findall(r"(?m)^([\w-]+) *:", text)
-    known = sum(key.lower().replace("_", "-").removeprefix("no-") in table.flags for key in keys)
-    if name.lower().startswith("config."):
-        return bool(known) or len(keys) <= 1
-    return known > 1 and 2 * known >= len(keys)
+def _opened(path: str, is_named: bool) -> Candidate | None:
+    """None for a file that has nothing to do with vLLM."""
+    data = None
+    try:
+        data = read_bytes(path)
+        text = decode(data, path)
+    except TuneError as error:
+        is_foreign = data is not None and not is_named and (b"vllm" not in data or b"\0" in data)
+        return None if is_foreign else Candidate(path, is_named=is_named, error=error)
+    file_format = format_of(path, text, is_named)
+    is_ours = file_format is Format.CONFIG or (
+        MENTIONS_VLLM.search(text.lower()) and "\0" not in text
+    )
+    return Candidate(path, text, file_format, is_named) if is_ours else None

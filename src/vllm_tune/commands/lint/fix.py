@@ -1,75 +1,44 @@
-"""Rewrite the lines whose meaning is certain, and leave every other byte alone."""
+"""Make the repairs whose meaning is certain, and leave every other byte alone."""
 
-import codecs
-import re
-from collections.abc import Collection
-from pathlib import Path
+from collections.abc import Collection, Mapping, Sequence
 
-from vllm_tune.documents.text import decode, read_bytes
-from vllm_tune.formats.config_file import Reading, parse_entries, read_entry, to_config
-from vllm_tune.formats.config_yml import entry_text
+from vllm_tune.commands.inputs import Target
+from vllm_tune.commands.lint.findings import launches_of
+from vllm_tune.formats.config_file import TRAPS
+from vllm_tune.formats.launches.editor import Editor
+from vllm_tune.formats.launches.meaning import Meaning
+from vllm_tune.formats.launches.survey import Survey
 from vllm_tune.rules.finding import Finding
 from vllm_tune.settings.flags import FlagTable
-from vllm_tune.settings.launch import Launch
+from vllm_tune.settings.launch import Setting
 from vllm_tune.settings.repairs import repair
 
-REPAIRED_CODES = ("unknown-flag", "unknown-nested-key", "invalid-value")
-# Quoted text is skipped, so that a `#` inside it is no comment.
-COMMENT = re.compile(r""""(?:[^"\\]|\\.)*"|'[^']*'|(?:^|\s)(#.*)""")
+FIXABLE = {"unknown-flag", "unknown-nested-key", "invalid-value", *TRAPS} - {"null-value"}
 
 
-def fixed_files(findings: Collection[Finding], table: FlagTable) -> dict[Path, str]:
-    """New text for each file of one config's findings that can be repaired."""
-    fixed = {}
-    for path in dict.fromkeys(finding.path or "" for finding in findings):
-        own = [finding for finding in findings if finding.path == path]
-        if own[0].code == "unreadable":
-            continue
-        data = read_bytes(path)
-        text = new = decode(data, path)
-        if not path.endswith(".sh"):
-            new = _fix_config(text, path, own, table)
-        if any(finding.code == "file-encoding" for finding in own):
-            fixed[Path(path)] = new
-        elif new != text:
-            mark = "\ufeff" if data.startswith(codecs.BOM_UTF8) else ""
-            fixed[Path(path)] = mark + (new.replace("\n", "\r\n") if b"\r\n" in data else new)
-    return fixed
+def fixed_texts(
+    survey: Survey, target: Target, findings: Collection[Finding], drafts: Mapping[str, str]
+) -> Mapping[str, str]:
+    """`drafts` with the repairs for these findings. One that cannot be made stays a finding."""
+    reported = {(f.key, f.path, f.line) for f in findings if f.code in FIXABLE}
+    if not reported:
+        return drafts
+    launches = [(read, own.table) for read, own in launches_of(survey, target)]
+    wanted = [_repairs(read, table, reported) for read, table in launches]
+    editor = Editor(survey, [table for _, table in launches], wanted, drafts)
+    editor.apply()
+    return editor.drafts
 
 
-def _fix_config(text: str, path: str, findings: list[Finding], table: FlagTable) -> str:
-    readings = [read_entry(entry, table) for entry in parse_entries(text, path) or ()]
-    reported = {(finding.line, finding.code) for finding in findings}
-    keys = [reading.key for reading in readings]
-    lines = text.removesuffix("\n").split("\n")
-    for reading in reversed(readings):
-        entry = reading.entry
-        block = lines[entry.line - 1 : entry.last_line]
-        # Anchors, flow mappings and repeated flags tie a line to others.
-        stands_alone = block[0].lstrip("\"'").startswith(entry.key) and keys.count(reading.key) == 1
-        if not stands_alone or re.search(r"(?<!\S)&\w", "\n".join(block)):
-            continue
-        meant = _meaning(reading, reported, table)
-        if meant is not None and not (meant.flags.keys() - {reading.key}) & set(keys):
-            new = "".join(entry_text(key, value, table) for key, value in meant.flags.items())
-            lines[entry.line - 1 : entry.last_line] = _with_comments(new.splitlines(), block)
-    new_text = "\n".join(lines) + "\n" * text.endswith("\n")
-    return new_text if parse_entries(new_text, path) else text
-
-
-def _meaning(
-    reading: Reading, reported: set[tuple[int | None, str]], table: FlagTable
-) -> Launch | None:
-    line, written = reading.entry.line, to_config([reading])
-    if any((line, code) in reported for code in REPAIRED_CODES):
-        repaired = repair(written, table)
-        return repaired if repaired.flags != written.flags else None
-    is_certain = reading.trap != "null-value" and "." not in reading.entry.key
-    return written if is_certain and (line, reading.trap) in reported else None
-
-
-def _with_comments(new: list[str], old: list[str]) -> list[str]:
-    comments = [match[1] for line in old for match in COMMENT.finditer(line) if match[1]]
-    if len(old) == len(new) == len(comments) == 1:
-        return [f"{new[0]}  {comments[0]}"]
-    return [*comments, *new]
+def _repairs(read: Meaning, table: FlagTable, reported: Collection[object]) -> Sequence[Setting]:
+    keys = [reading.key for reading in read.readings]
+    # Of a key that is set twice, or in parts, only its author knows what should stay.
+    tangled = {r.key for r in read.readings if keys.count(r.key) > 1}
+    decided = [s for s in repair(read.launch, table).decisions.values() if s.key not in tangled]
+    reasons = {s.reason for s in decided if s.place and (s.key, *s.place) in reported}
+    is_new = {s.key for s in decided if not s.place}
+    return [
+        s
+        for s in decided
+        if s.reason in reasons and (s.key in is_new or (s.place and (s.key, *s.place) in reported))
+    ]

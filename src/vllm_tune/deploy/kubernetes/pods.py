@@ -19,7 +19,7 @@ from vllm_tune.hardware.host import Host
 from vllm_tune.settings.launch import Launch, Origin
 from vllm_tune.settings.placeholders import names_in
 from vllm_tune.settings.ranks import BIND, local_ranks
-from vllm_tune.settings.secrets import secret_placeholders
+from vllm_tune.settings.withholding import secret_placeholders
 from vllm_tune.units import MIB
 
 ROUTER_PORT, RPC_PORT = 8000, 13345

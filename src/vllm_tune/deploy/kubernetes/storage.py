@@ -11,7 +11,7 @@ from vllm_tune.deploy.paths import Kind, NamedPath
 from vllm_tune.documents.text import read_text
 from vllm_tune.errors import TuneError
 from vllm_tune.settings.ranks import Layout
-from vllm_tune.settings.secrets import SECRET_TEXT
+from vllm_tune.settings.secrets import secrets_in
 from vllm_tune.units import GIB, ceil_div, round_up
 
 # A ConfigMap holds 1 MiB in all, and `kubectl apply` copies it into a 256 KiB annotation.
@@ -96,5 +96,5 @@ def _embeddable(path: NamedPath) -> str | None:
         with contextlib.suppress(TuneError, OSError):
             if path.found.stat().st_size <= LARGEST_EMBEDDED_BYTES:
                 text = read_text(path.found)
-                return None if SECRET_TEXT.search(text) else text
+                return None if secrets_in(text) else text
     return None

@@ -1,0 +1,214 @@
+"""Helm values and operators' objects, which build the command from keys of their own."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from vllm_tune.documents.traced import Traced, joined
+from vllm_tune.documents.yaml_nodes import Node
+from vllm_tune.formats.bash.words import plain_words
+from vllm_tune.formats.config_file import Entry, entry_of
+from vllm_tune.formats.launches import quantities
+from vllm_tune.formats.launches.found import Found, YamlSlot
+from vllm_tune.formats.launches.kubernetes import ConfigMaps, Container, mapping_variables, word_of
+from vllm_tune.formats.launches.reader import Reader
+from vllm_tune.settings.launch import Resources, Setting
+
+
+class Chart(NamedTuple):
+    """Paths start at a server. One that starts with `/` starts at the mapping that has `servers`,
+    and each leading `^` goes up one step towards it."""
+
+    servers: str
+    # A path, and the pattern that its value must match.
+    only_if: tuple[str, str] = ("", ".*")
+    # The path of each flag's value. Of two paths for one flag, the later wins.
+    flags: Mapping[str, str] = {}
+    # What the chart passes unless told otherwise.
+    defaults: Mapping[str, object] = {}
+    # Words that follow the flags, and a mapping whose keys are vLLM's own arguments.
+    args: str = "args"
+    keywords: str = ""
+    # Variables by name, besides a container's `env`.
+    variables: str = ""
+    image: tuple[str, ...] = ("image",)
+    gpus: str = ""
+    memory: str = ""
+    # Options in `args` that the front end takes itself, and the flag that each becomes, if any.
+    own_options: Mapping[str, str] = {}
+
+
+_STACK_CONFIG = (
+    "enableChunkedPrefill enablePrefixCaching maxModelLen dtype tensorParallelSize maxNumSeqs "
+    "gpuMemoryUtilization maxLoras runner convert"
+)
+_KSERVE_OPTIONS = (
+    "model_dir backend task disable_lower_case disable_special_tokens tensor_input_names "
+    "return_token_type_ids return_offsets_mapping return_probabilities return_raw_logits "
+    "disable_log_requests http_port grpc_port workers max_threads max_asyncio_workers enable_grpc "
+    "enable_docs_url enable_latency_logging configure_logging log_config_file access_log_format "
+    "event-loop timeout-keep-alive protocol predictor_host predictor_protocol predictor_use_ssl "
+    "predictor_request_timeout_seconds predictor_request_retries enable_predictor_health_check "
+    "grpc_max_send_message_length grpc_max_receive_message_length"
+)
+_LLM_D = {
+    "/modelArtifacts.uri": "model",
+    "/modelArtifacts.name": "served-model-name",
+    "^^parallelism.tensor": "tensor-parallel-size",
+    "^^parallelism.data": "data-parallel-size",
+    "^^parallelism.dataLocal": "data-parallel-size-local",
+}
+_LLM_SERVICE = {"/spec.model.uri": "model", "^^^parallelism.tensor": "tensor-parallel-size"}
+_RAY = Chart(
+    "",
+    flags={"model_loading_config.model_id": "model", "model_loading_config.model_source": "model"},
+    keywords="engine_kwargs",
+    variables="runtime_env.env_vars",
+)
+CHARTS = (
+    # vllm-project/production-stack: helm/templates/deployment-vllm-multi.yaml
+    Chart(
+        "servingEngineSpec.modelSpec.*",
+        flags={
+            "modelURL": "model",
+            "modelRevision": "revision",
+            "enableLoRA": "enable-lora",
+            "enableTool": "enable-auto-tool-choice",
+            "toolCallParser": "tool-call-parser",
+            **{
+                f"vllmConfig.{key}": re.sub("[A-Z]", r"-\g<0>", key).lower()
+                for key in _STACK_CONFIG.split()
+            },
+        },
+        defaults={"enable-prefix-caching": False},
+        args="vllmConfig.extraArgs",
+        image=("repository", "tag"),
+        gpus="requestGPU",
+        memory="limitMemory",
+    ),
+    # llm-d-incubation/llm-d-modelservice: charts/llm-d-modelservice/templates/_helpers.tpl
+    *(
+        Chart(f"{role}.containers.*", ("modelCommand", "vllmServe|imageDefault"), _LLM_D)
+        for role in ("prefill", "decode")
+    ),
+    # kserve/kserve: python/huggingfaceserver/huggingfaceserver/__main__.py, config/runtimes/
+    Chart(
+        "spec.predictor.model",
+        ("modelFormat.name", "(?i)huggingface|vllm"),
+        {"storageUri": "model"},
+        own_options={
+            **{f"--{option}": "" for option in _KSERVE_OPTIONS.split()},
+            "--model_id": "--model",
+            "--model_name": "--served-model-name",
+            "--model_revision": "--revision",
+            "--max_length": "--max-model-len",
+        },
+    ),
+    # kserve/kserve: config/llmisvcconfig/config-llm-template.yaml
+    *(
+        Chart(f"{role}.template.containers.*", ("/kind", "LLMInferenceService"), _LLM_SERVICE)
+        for role in ("spec", "spec.prefill")
+    ),
+    # ray-project/ray: LLMConfig, in python/ray/llm/_internal/serve/
+    *(_RAY._replace(servers=key) for key in ("llm_configs.*", "prefill_config", "decode_config")),
+)
+FIRST_KEYS = frozenset(chart.servers.partition(".")[0] for chart in CHARTS)
+# A container's arguments in a variable, which KServe's LLMInferenceService adds to its command.
+MORE_ARGUMENTS = "VLLM_ADDITIONAL_ARGS"
+
+
+def read_charts(reader: Reader, root: Node, maps: ConfigMaps) -> Iterator[Node]:
+    """Yields each server that a chart accounts for."""
+    for chart in CHARTS:
+        for trail in _trails([root], chart.servers.split(".")):
+            server = _Server(chart, trail)
+            is_custom = trail[-1].get("command") or not trail[-1].is_mapping
+            if not is_custom and re.fullmatch(chart.only_if[1], server.get(chart.only_if[0]).word):
+                server.read(reader, maps)
+                yield trail[-1]
+
+
+def _trails(trail: list[Node], path: Sequence[str]) -> Iterator[list[Node]]:
+    if not path:
+        yield trail
+    for node in trail[-1].each(path[0]) if path else ():
+        yield from _trails([*trail, node], path[1:])
+
+
+class _Server(NamedTuple):
+    chart: Chart
+    # The nodes from the chart's root down to the server.
+    trail: Sequence[Node]
+
+    def get(self, path: str) -> Node:
+        steps_up = len(path) - len(path.lstrip("^"))
+        start = self.trail[0] if path.startswith("/") else self.trail[-1 - steps_up]
+        return start.get(path.lstrip("/^")) if path else Node()
+
+    def read(self, reader: Reader, maps: ConfigMaps) -> None:
+        chart, node = self.chart, self.trail[-1]
+        names = [self.get(path).text for path in chart.image]
+        reader.understand(*names)
+        gpus = self.get(chart.gpus).text
+        memory = quantities.memory_bytes(self.get(chart.memory).word, base=1000)
+        base = Found(
+            at=node.at,
+            image=str(joined(filter(None, names), ":")),
+            resources=Resources(gpus=quantities.count(gpus) or None, memory_bytes=memory),
+            gpu_counts=(gpus,) if gpus else (),
+            fields=tuple(self._entries()),
+        )
+        container = Container(
+            node, maps, base.with_env(mapping_variables(self.get(chart.variables)))
+        )
+        # Helm quotes what it passes on, so only a container's own `args` must be strings.
+        listed = self.get(chart.args).items()
+        words = container.words("args") if chart.args == "args" else [*map(word_of, listed)]
+        env = dict(container.base.env)
+        more = plain_words(env.pop(MORE_ARGUMENTS).value) if MORE_ARGUMENTS in env else []
+        base = container.base._replace(env=env).with_slots(YamlSlot(node, self._shape))
+        reader.launch([*more, *self._without_own(words)], base, container.view(Node()))
+
+    def _entries(self) -> Iterator[Entry]:
+        for flag, value in self.chart.defaults.items():
+            yield Entry(flag, value, None)
+        for path, flag in self.chart.flags.items():
+            parent, _, name = path.rpartition(".")
+            holder = self.get(parent) if parent else self.trail[-1]
+            for key, value in holder.pairs():
+                if key.word == name and value.is_scalar:
+                    yield _plain(entry_of(key, value)._replace(key=flag))
+        for key, value in self.get(self.chart.keywords).pairs():
+            yield entry_of(key, value)
+
+    def _without_own(self, words: Sequence[Traced]) -> Iterator[Traced]:
+        is_own = False
+        for word in words:
+            option = word.partition("=")[0]
+            flag = self.chart.own_options.get(option)
+            is_own = flag == "" if word.startswith("-") else is_own
+            if not is_own:
+                yield word.sub("^[^=]+", lambda _, new=flag: new) if flag else word  # type: ignore[misc]
+
+    def _shape(self, setting: Setting, words: Sequence[str]) -> object:
+        chart, key = self.chart, setting.key
+        own = [path for path, flag in chart.flags.items() if flag == key and path[0] not in "/^"]
+        if setting.is_variable:
+            return _nested(chart.variables, {key: setting.value}) if chart.variables else None
+        if chart.keywords:
+            return _nested(chart.keywords, {key.replace("-", "_"): setting.value})
+        return _nested(own[-1], setting.value) if own else _nested(chart.args, list(words))
+
+
+def _plain(entry: Entry) -> Entry:
+    """`hf://org/name` is the model org/name."""
+    if entry.key != "model" or not isinstance(entry.written, str):
+        return entry
+    name = entry.written.removeprefix("hf://")
+    return entry._replace(loaded=name, written=name)
+
+
+def _nested(path: str, value: object) -> object:
+    for key in reversed(path.split(".")):
+        value = {key: value}
+    return value

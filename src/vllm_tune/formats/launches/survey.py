@@ -1,0 +1,158 @@
+"""Tell a file's format, and find every launch in it."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from vllm_tune.documents.text import beside, read_text
+from vllm_tune.documents.traced import Traced, Unreadable
+from vllm_tune.documents.yaml_nodes import Node, documents
+from vllm_tune.formats.config_file import parse_entries
+from vllm_tune.formats.launches import charts, compose, kubernetes
+from vllm_tune.formats.launches.dockerfile import read_dockerfile
+from vllm_tune.formats.launches.files import Files, View
+from vllm_tune.formats.launches.found import Config, Found, Kind, TextSlot
+from vllm_tune.formats.launches.host_jobs import read_script, read_unit
+from vllm_tune.formats.launches.reader import STARTS_VLLM, Reader
+from vllm_tune.formats.launches.recognise import Format, format_of
+from vllm_tune.formats.launches.script import Script
+from vllm_tune.settings.launch import Place
+
+STANDARD_INPUT = "standard input"
+VLLM_IMAGE = re.compile(r"vllm-(?:openai|cpu|release)|/vllm:")
+# Where a workflow, a job or a recipe keeps its command.
+COMMAND_KEYS = ("run", "script", "command", "cmd", "entrypoint", "argv")
+# KubeRay keeps Ray Serve's config as text.
+EMBEDDED_KEYS = ("serveConfigV2",)
+
+
+class Survey(NamedTuple):
+    path: str
+    format: Format
+    files: Files
+    launches: Sequence[Found]
+    # The first place that seems to start vLLM, and that no reader accounts for.
+    unread: Place | None = None
+    given: Mapping[str, str] = {}
+    is_remote: bool = False
+
+    def again(self, given: Mapping[str, str], drafts: Mapping[str, str] = {}) -> "Survey":
+        """The same file with other values for `--var`, or with other texts than those on disk."""
+        text = self.files.texts[self.path]
+        return survey(self.path, text, self.format, given, drafts, self.is_remote)
+
+
+def survey(
+    path: str,
+    text: str | None = None,
+    file_format: Format | None = None,
+    given: Mapping[str, str] = {},
+    drafts: Mapping[str, str] = {},
+    is_remote: bool = False,
+) -> Survey:
+    """`given` has the values of `--var`. A remote text can name no file of ours."""
+    text = read_text(path) if text is None else str(text)
+    path = STANDARD_INPUT if path == "-" else path if is_remote else os.path.normpath(path)
+    files = Files(drafts)
+    source, reader = files.add(path, text), Reader(files, given)
+    file_format = file_format or format_of(path, text)
+    view = View() if is_remote else files.view_from(path)
+    try:
+        if file_format is Format.CONFIG:
+            _read_config(reader, source, None if is_remote else env_beside(path, text), view)
+        elif file_format is not Format.OTHER:
+            READERS[file_format](reader, source, view)
+    except Unreadable as fault:
+        raise files.error(fault.at, fault.problem, fault.fix) from None
+    unread = None if file_format is Format.CONFIG else next(_unread(reader, source), None)
+    return Survey(path, file_format, files, reader.found, unread, given, is_remote)
+
+
+def _unread(reader: Reader, text: Traced) -> Iterator[Place]:
+    images = () if reader.found else VLLM_IMAGE.finditer(text)
+    reached = [(start - text.at, end - text.at) for start, end in sorted(set(reader.understood))]
+    index = 0
+    for at in sorted(match.start() for match in (*STARTS_VLLM.finditer(text), *images)):
+        while index < len(reached) and reached[index][1] <= at:
+            index += 1
+        is_understood = index < len(reached) and reached[index][0] <= at
+        if not is_understood and not re.search(r"(^|\s)#", text[text.rfind("\n", 0, at) + 1 : at]):
+            yield reader.files.place(text.at + at)
+
+
+def env_beside(path: str, config_text: str) -> str | None:
+    """The one that the config's header names; `env.tuned.sh` for `config.tuned.yml`; `env.sh`."""
+    stem = os.path.splitext(os.path.basename(path))[0]
+    names = re.findall(r"(?m)^#   vllm-tune .* '?--env-out=(.+?)'?$", config_text[:65536])
+    names += ([f"{stem.replace('config', 'env', 1)}.sh"] if "config" in stem else []) + ["env.sh"]
+    found = filter(os.path.isfile, (beside(path, name) for name in names))
+    return None if path == STANDARD_INPUT else next(found, None)
+
+
+def _read_config(reader: Reader, text: Traced, env_path: str | None, view: View) -> None:
+    config = Config(text, parse_entries(text, reader.files.place(text.at).path))
+    _read_env(reader, (env_path and reader.files.open(env_path)) or Traced(), view)
+    reader.found[0] = reader.found[0]._replace(at=text.at, config=config)
+
+
+def _read_env(reader: Reader, text: Traced, view: View) -> None:
+    """The variables of an `env.sh`, exported or not: it has no other purpose."""
+    script = Script(reader, Found(), view, None)
+    script.read(text)
+    found = script.launch_so_far(exports_all=True)
+    for command in script.others:
+        if command != "echo":
+            found = found.doubting(Kind.LEFT_OUT, command.at, f"{command} is not carried over")
+    if text:
+        start = "export " if text.endswith("\n") else "\nexport "
+        found = found.with_slots(TextSlot(text.offsets[-1] + 1, start, "\n"))
+    reader.found[:] = [found]
+
+
+def _read_yaml(reader: Reader, text: Traced, view: View) -> None:
+    roots = documents(text, reader.files.place(text.at).path)
+    maps = kubernetes.config_maps(roots)
+    for root in roots:
+        if root.get("services").is_mapping:
+            compose.read_services(reader, root.get("services"), view)
+        else:
+            _walk(reader, root, maps, view, set())
+
+
+def _walk(
+    reader: Reader, node: Node, maps: kubernetes.ConfigMaps, view: View, done: set[int]
+) -> None:
+    """`done` has the nodes that a reader has taken, or that an alias has led to before."""
+    if id(node.node) in done or node.is_scalar:
+        return None
+    done.add(id(node.node))
+    pairs = {key.word: value for key, value in node.pairs()}
+    if not charts.FIRST_KEYS.isdisjoint(pairs):
+        done.update(id(server.node) for server in charts.read_charts(reader, node, maps))
+    if "containers" in pairs:
+        for item in (*node.each("initContainers.*"), *node.each("containers.*")):
+            if id(item.node) not in done:
+                done.add(id(item.node))
+                kubernetes.read_container(reader, item, node, maps)
+    elif "image" in pairs and ("args" in pairs or pairs.get("command", Node()).items()):
+        return kubernetes.read_container(reader, node, node, maps)
+    for key, value in pairs.items():
+        if key in EMBEDDED_KEYS and value.is_scalar:
+            _read_yaml(reader, value.text, view)
+        elif key in COMMAND_KEYS and STARTS_VLLM.search(value.word):
+            reader.script(kubernetes.word_of(value), Found(), view)
+        elif key in COMMAND_KEYS and value.items():
+            reader.command([*map(kubernetes.word_of, value.items())], Found(), view)
+    for child in node.children():
+        _walk(reader, child, maps, view, done)
+    return None
+
+
+READERS = {
+    Format.ENV: _read_env,
+    Format.YAML: _read_yaml,
+    Format.DOCKERFILE: read_dockerfile,
+    Format.UNIT: read_unit,
+    Format.SHELL: read_script,
+}
