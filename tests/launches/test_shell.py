@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -96,7 +97,8 @@ def test_generated_scripts_mean_what_bash_says():
         is_open = any(map(UNKNOWN.search, [*found.words, *env.values()]))
         # Outside quotes, bash would split a value that we do not know.
         is_loose = any(
-            isinstance(w, Unsplit) or (is_deferred(w) and "o u" in text) for w in found.words
+            isinstance(w, Unsplit) or (is_deferred(w) and re.search("OUTER|d e", w))
+            for w in found.words
         )
         if not (is_open or is_loose):
             launch = Launch.of({}, env)

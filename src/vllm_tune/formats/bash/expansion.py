@@ -89,6 +89,10 @@ class Scope:
         return EXPORTS_ALL in self.variables and self.variables[EXPORTS_ALL].is_exported
 
     def bind(self, name: str, binding: Binding) -> None:
+        may_export_all = self.variables.get(EXPORTS_ALL, Binding(())).values
+        if may_export_all and binding.is_exported and binding.extent:
+            value = Traced("", (), binding.extent).stand_in(unknown(f"${name}"))
+            binding = binding._replace(values=(value,))
         if name in self.given and is_deferred(list(binding.values)):
             binding = binding._replace(values=(Traced(self.given[name]),))
         self.variables = {**self.variables, name: binding}

@@ -172,8 +172,10 @@ def _either(name: str, one: Binding | None, other: Binding | None) -> Binding:
     merged = sides[0]._replace(is_exported=any(side.is_exported for side in sides))
     first, second = (side.values if side else () for side in (other, one))
     rest = Traced("", (), merged.extent).stand_in(unknown(f"${name}"))
-    if first == second and one and other:
+    if first == second and one and other and one.is_exported == other.is_exported:
         return merged
+    if first == second:
+        return merged._replace(values=(rest,))
     if len(first) != 1 or len(second) != 1:
         return merged._replace(values=(*_shared_start(first, second), rest))
     words = (list(value.matches(r"\S+")) for value in (*first, *second))

@@ -1,7 +1,7 @@
 """The containers of any Kubernetes object, with the ConfigMaps that come in the same stream."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from vllm_tune.documents.traced import Traced
 from vllm_tune.documents.yaml_nodes import Node, pair_extent
@@ -16,6 +16,10 @@ ACCELERATORS = re.compile(r".*/(gpu|tpu|gaudi|i915|xe|mig-.*)")
 REFERENCE = re.compile(r"\$\$|\$\(([-.\w]+)\)")
 # What Helm, KServe or Ansible fills in later. A chat template has blocks too, and is left alone.
 TEMPLATED = re.compile(r"\{\{[^{}\n]{1,200}\}\}")
+# Variables that Kubernetes and its controllers add to a pod.
+INJECTED = re.compile(r"LWS_\w+|JOB_COMPLETION_INDEX|\w+_SERVICE_(HOST|PORT\w*)")
+POD_INDEX = "LWS_WORKER_INDEX"
+MOST_GROUP_PODS = 256
 ConfigMaps = Mapping[str, Node]
 
 
@@ -95,7 +99,7 @@ class Container:
                 return "$"
             if name in self.base.env:
                 return self.base.env[name].value
-            if name.isupper() and self.has_unseen_variables:
+            if INJECTED.fullmatch(name) or (name.isupper() and self.has_unseen_variables):
                 return placeholder(name)
             if name.isupper():
                 message = f"nothing sets {name}, so Kubernetes leaves {match[0]} as it is"
@@ -123,12 +127,28 @@ class Container:
         return lambda rest: files.get(f"{below}/{rest}".strip("/"), Node()).text or None
 
 
-def read_container(reader: Reader, node: Node, pod: Node, maps: ConfigMaps) -> None:
+def read_container(
+    reader: Reader, node: Node, pod: Node, maps: ConfigMaps, indexes: Sequence[int] = ()
+) -> None:
+    """`indexes` are those of the LeaderWorkerSet's pods that this container is the template of."""
     container = Container(node, maps, Found())
     entrypoint, arguments = container.words("command"), container.words("args")
-    if arguments or entrypoint:
-        reader.understand(node.get("image").text)
-        reader.container(entrypoint or None, arguments, container.base, container.view(pod))
+    if not (arguments or entrypoint):
+        return
+    reader.understand(node.get("image").text)
+    own_folder = f"/{placeholder(POD_INDEX)}/"
+    has_own_script = any(own_folder in word for word in entrypoint)
+    for index in indexes if has_own_script else [0]:
+        command = [word.sub(own_folder, f"/{index}/".format) for word in entrypoint]
+        reader.container(command or None, arguments, container.base, container.view(pod))
+
+
+def group_indexes(group: Node) -> Iterator[tuple[Node, range]]:
+    """Each template of a LeaderWorkerSet, with the pods that are made from it."""
+    size = min(quantities.count(group.get("size").word) or 1, MOST_GROUP_PODS)
+    leader = group.get("leaderTemplate.spec")
+    yield leader, range(1)
+    yield group.get("workerTemplate.spec"), range(1 if leader else 0, size)
 
 
 def with_resources(base: Found, resources: Node) -> Found:

@@ -130,11 +130,13 @@ def _walk(
     pairs = {key.word: value for key, value in node.pairs()}
     if not charts.FIRST_KEYS.isdisjoint(pairs):
         done.update(id(server.node) for server in charts.read_charts(reader, node, maps))
-    if "containers" in pairs:
-        for item in (*node.each("initContainers.*"), *node.each("containers.*")):
-            if id(item.node) not in done:
-                done.add(id(item.node))
-                kubernetes.read_container(reader, item, node, maps)
+    if "workerTemplate" in pairs or "containers" in pairs:
+        is_group = "containers" not in pairs
+        for pod, indexes in kubernetes.group_indexes(node) if is_group else [(node, range(0))]:
+            for item in (*pod.each("initContainers.*"), *pod.each("containers.*")):
+                if id(item.node) not in done:
+                    done.add(id(item.node))
+                    kubernetes.read_container(reader, item, pod, maps, indexes)
     elif "image" in pairs and ("args" in pairs or pairs.get("command", Node()).items()):
         return kubernetes.read_container(reader, node, node, maps)
     for key, value in pairs.items():
