@@ -1,11 +1,12 @@
 import json
 import os
+import shutil
 import tarfile
 from typing import NamedTuple
 
 import pytest
 from hypothesis import HealthCheck, settings
-from support import SHARED
+from support import SHARED, write
 
 from vllm_tune.cli.main import main
 from vllm_tune.commands import gather
@@ -71,3 +72,35 @@ def captures(tmp_path_factory):
         archive.extraction_filter = getattr(tarfile, "tar_filter", None)
         archive.extractall(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def mirror(tmp_path_factory):
+    """Some publishers' part of the real catalogue, and a Hub cache of the real model configs."""
+    if not SHARED.is_dir():
+        pytest.skip("../shared is absent")
+    folder = tmp_path_factory.mktemp("mirror")
+    wanted = (
+        "models.json",
+        "Qwen/Qwen3-",
+        "meta-llama/",
+        "deepseek-ai/DeepSeek-V3",
+        "nvidia/gemma",
+    )
+    with tarfile.open(SHARED / "catalog.tar.xz") as archive:
+        for member in archive:
+            if member.isfile() and member.name.startswith(wanted):
+                write(
+                    folder / "catalogue" / member.name, archive.extractfile(member).read().decode()
+                )
+    for config in SHARED.glob("models/*/*/config.json"):
+        repository = folder / f"hub/models--{config.parts[-3]}--{config.parts[-2]}"
+        write(repository / "refs/main", "0")
+        shutil.copytree(config.parent, repository / "snapshots/0", copy_function=shutil.copyfile)
+    return folder
+
+
+@pytest.fixture
+def real_catalogue(mirror, monkeypatch):
+    monkeypatch.setenv("VLLM_TUNE_API_BASE", str(mirror / "catalogue"))
+    monkeypatch.setenv("HF_HUB_CACHE", str(mirror / "hub"))

@@ -8,12 +8,11 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import ROOT, catalogue, write
+from support import ROOT, write
 
 from vllm_tune.cli.main import COMMANDS, build_parser
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/README.md")]
-MODELS = ("Qwen/Qwen3-32B", "deepseek-ai/DeepSeek-V3.2", "meta-llama/Llama-3.3-70B-Instruct")
 
 
 def commands_in(text):
@@ -22,20 +21,25 @@ def commands_in(text):
     return [shlex.split(match[1]) for match in found if match]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
-def test_the_commands_on_a_page_work_and_its_links_resolve(cli, page):
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+
+
+@each_page
+def test_the_commands_on_a_page_work(cli, real_catalogue, page):
     shutil.copytree(ROOT / "examples/deployment-repo", ".", dirs_exist_ok=True)
-    write(f"{catalogue()}/models.json", [{"hf_id": m, "json": "/org/Model.json"} for m in MODELS])
     write("server.log", "Resolved architecture: Qwen3\nApplication startup complete.\n")
     text = page.read_text()
     for words in commands_in("".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL))):
         if words[0] == "serve" or "--url" in words:  # these need a server
             assert build_parser(words[0]).parse_args(words)
         else:
-            local = ["--api-base", "catalogue"] * ("--model" in words or words[0] == "recipes")
-            result = cli("", *words, *local)
+            result = cli("", *words)
             assert result.status == 0, (words, result.err)
-    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
+
+
+@each_page
+def test_the_links_on_a_page_resolve(page):
+    for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
         assert (page.parent / link).exists()
 
 

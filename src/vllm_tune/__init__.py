@@ -12,7 +12,7 @@ from vllm_tune.errors import (
 )
 
 if TYPE_CHECKING:
-    from vllm_tune.api import check, convert, diagnose, explain
+    from vllm_tune.api import check, convert, diagnose, explain, size
 
 __version__ = "0.1.0"
 __all__ = [
@@ -25,6 +25,7 @@ __all__ = [
     "convert",
     "diagnose",
     "explain",
+    "size",
 ]
 
 

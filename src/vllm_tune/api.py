@@ -8,6 +8,7 @@ from vllm_tune.commands import check as checking
 from vllm_tune.commands import convert as converting
 from vllm_tune.commands import diagnose as diagnosing
 from vllm_tune.commands import explain as explaining
+from vllm_tune.commands import size as sizing
 
 Keywords = ParamSpec("Keywords")
 Options = TypeVar("Options")
@@ -29,5 +30,6 @@ def _with_keywords(
 
 convert = _with_keywords(converting.convert, converting.ConvertOptions)
 explain = _with_keywords(explaining.explain, explaining.ExplainOptions)
+size = _with_keywords(sizing.size, sizing.SizeOptions)
 check = _with_keywords(checking.check, checking.CheckOptions)
 diagnose = _with_keywords(diagnosing.diagnose, diagnosing.DiagnoseOptions)

@@ -26,6 +26,17 @@ def parse_size(text: str) -> int:
     return int(size)
 
 
+def figure(value: float) -> str:
+    """A measured or predicted figure, with no more digits than it deserves."""
+    return f"{value:,.0f}" if value >= 10 else f"{value:.2g}"
+
+
+def round_lengths(longest: int) -> list[int]:
+    """Powers of two and the halfway points between them, from `longest` down to 512."""
+    lengths = (step << shift for shift in range(8, longest.bit_length()) for step in (2, 3))
+    return sorted((length for length in lengths if length <= longest), reverse=True)
+
+
 def ceil_div(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
 

@@ -43,6 +43,15 @@ class Workload(NamedTuple):
         return (self.input_tokens or 0) + (self.output_tokens or 0)
 
     @property
+    def longest_request(self) -> int:
+        return math.ceil(self.request_tokens * (1 + (self.length_spread or 0)))
+
+    @property
+    def has_load(self) -> bool:
+        """Whether it says how much traffic there is, and not only what kind."""
+        return bool(self.concurrency or self.target_qps or self.requests)
+
+    @property
     def in_flight(self) -> int | None:
         """Requests in the server at once: as stated, or from the rate by Little's law."""
         if self.concurrency or not self.target_qps:
@@ -51,14 +60,13 @@ class Workload(NamedTuple):
         latency_ms = (self.ttft_sla_ms or 0) + tokens * (self.tpot_sla_ms or TYPICAL_TPOT_MS)
         return math.ceil(self.target_qps * latency_ms / 1000)
 
-    def step_tokens(self, replicas: int) -> float:
-        """The average tokens in one step of a replica: its decodes, and the prompts that arrive."""
-        if not self.in_flight:
-            return math.inf
-        prompt_share = (self.input_tokens or TYPICAL_INPUT_TOKENS) / (
-            self.output_tokens or TYPICAL_OUTPUT_TOKENS
+    def divided_by(self, servers: int) -> "Workload":
+        """The share of each of several servers behind a balancer."""
+        return self._replace(
+            concurrency=self.concurrency and math.ceil(self.concurrency / servers),
+            target_qps=self.target_qps and self.target_qps / servers,
+            requests=self.requests and math.ceil(self.requests / servers),
         )
-        return max(self.in_flight / replicas, 1) * (1 + prompt_share)
 
     def record(self) -> dict[str, float | None]:
         """For stored files. An unset later field is left out, so older records still match."""

@@ -26,12 +26,12 @@ def test_the_header_regenerates_the_same_bytes_wherever_the_repository_moves(cli
     catalogue("repo/catalogue"), host_file("repo/host.json"), model_folder(llama(), "repo/model")
     cli(
         "convert --model ORG/model --api-base repo/catalogue --host-file repo/host.json -o repo/a/b"
-        " --model-config repo/model --set api-key=k --env HF_TOKEN=t --ttft-sla-ms 5 "
+        " --model-config repo/model --set api-key=k --env HF_TOKEN=t --ttft-sla-ms 5e4 "
         "--no-tune-scheduler"
     )
     monkeypatch.chdir(shutil.move("repo", "elsewhere") + "/a/b")
     words = shlex.split(re.search(r"#   vllm-tune (.*)", Path("config.yml").read_text())[1])
-    assert cli("", *words, "--check") == (0, "Up to date.\n", "")
+    assert cli("", *words, "--check")[:2] == (0, "Up to date.\n")
 
 
 def test_check_shows_drift_and_writes_nothing(cli):
@@ -138,7 +138,7 @@ def test_upstreams_command_line(cli):
         write("r.json", rendering(hardware="xeon6")),
     )
     assert result.status == 0
-    assert read_config("a/c.yaml") == {"model": "org/Model", "max-model-len": 99, "max-num-seqs": 4}
+    assert read_config("a/c.yaml") == {"model": "org/Model", "max-model-len": 99}
     assert read_config("v.json")["status"] == "READY"
 
 

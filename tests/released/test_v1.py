@@ -44,4 +44,6 @@ def test_a_journal_resumes_to_the_results_that_it_gave(cli, monkeypatch):
     for key in ("winner", "speedup", "options"):
         assert after[key] == before[key]
     for old, new in zip(before["trials"], after["trials"], strict=False):
+        for old_run, new_run in zip(old.pop("runs"), new["runs"], strict=True):
+            assert old_run.items() <= new_run.items()
         assert old.items() <= new.items()

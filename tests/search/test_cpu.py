@@ -40,10 +40,9 @@ def layout():
     [
         ("--concurrency 48", None, {}, (2, 1, 3)),
         ("--concurrency 1", None, {}, (4, 1, 1)),
-        ("", None, {"nodes": 4}, (4, 1, 1)),
         ("", llama(4, 576, 1536, 9, 3), {"nodes": 2}, (1, 1, 2)),
         ("", LLAMA_70B, {"gib": 40}, (2, 3, 1)),
-        ("--concurrency 48", MOE, {}, (4, 1, 1)),
+        ("--concurrency 48", MOE, {}, (2, 1, 3)),
         ("", {}, {"nodes": 1}, (1, 1, 1)),
         ("--set tp=1", None, {"nodes": 2}, (1, 1, 2)),
     ],
@@ -144,20 +143,10 @@ def test_libraries_are_preloaded_where_found_and_never_twice(convert):
     assert sourced(VIRTUAL_ENV=str(library.parent.parent), LD_PRELOAD=once)["LD_PRELOAD"] == once
 
 
-@pytest.mark.parametrize(
-    ("options", "words", "seqs", "tokens"),
-    [
-        ("--concurrency 16", "--max-num-batched-tokens 8192", 16, 8192),
-        ("--concurrency 16 --input-tokens 128", "", 16, None),
-        ("--concurrency 8 --input-tokens 6000 --ttft-sla-ms 900", "", 8, 6144),
-        # Little's law gives 10 in flight, and arrivals come in bursts.
-        ("--target-qps 2 --output-tokens 100 --tpot-sla-ms 50", "", 20, None),
-        ("--concurrency 16 --no-tune-scheduler", "", None, None),
-    ],
-)
-def test_scheduler_seeds(convert, options, words, seqs, tokens):
-    convert(options, words=words, nodes=1)
-    assert (read_config().get("max-num-seqs"), read_config().get("max-num-batched-tokens")) == (
-        seqs,
-        tokens,
-    )
+def test_a_stated_concurrency_is_not_a_cap(convert):
+    convert("--concurrency 20", nodes=1)
+    assert "max-num-seqs" not in read_config()
+    convert("--concurrency 20", words="--max-num-seqs 4", nodes=1, cores=32)
+    assert read_config()["max-num-seqs"] > 20
+    convert("--concurrency 20 --no-tune-scheduler", words="--max-num-seqs 4", nodes=1)
+    assert read_config()["max-num-seqs"] == 4

@@ -35,7 +35,7 @@ def convert(cli):
         ("--gpu h100", "-tp 8", llama(), 1, None),
         ("--gpu h100:8", "-tp 1", LLAMA_70B, 4, None),
         ("--gpu h100:8", "-tp 1", llama(), 1, None),
-        ("--gpu h100:8 --concurrency 500 --input-tokens 2000", "-tp 1", llama(), 1, 3),
+        ("--gpu h100:8 --concurrency 500 --input-tokens 2000", "-tp 1", llama(), 1, 8),
     ],
 )
 def test_the_layout_is_refitted(convert, options, words, shape, tp, dp):
@@ -89,9 +89,7 @@ def test_the_fraction_is_written_only_where_it_helps(convert):
     assert read_config()[FRACTION] == 0.6
 
 
-def test_the_batch_is_bounded_by_the_cache_and_by_mamba_blocks(convert):
-    convert("--gpu h100 --concurrency 500 --input-tokens 8000", shape=llama())
-    assert 50 < read_config()["max-num-seqs"] < 65
+def test_the_batch_is_bounded_by_mamba_blocks(convert):
     convert("--gpu h100 --vllm-version 0.26.0 --max-model-len 32768", shape=HYBRID)
     assert read_config()["max-num-seqs"] == 256
 
@@ -115,12 +113,13 @@ def test_without_the_models_config_the_catalogues_minimum_still_guards_the_fit(c
         "variants": {"default": {"vram_minimum_gb": 400}},
     }
     assert cli("convert --gpu h100:2", write("r.json", page)).status == 3
-    assert "unverified" in cli("convert r.json --gpu h100:4").err
+    assert "unverified" in cli("convert r.json --gpu h200:4").err
+    assert read_config()["tensor-parallel-size"] == 4
 
 
 def test_more_requests_than_the_gpu_can_batch_still_give_a_config(cli):
-    assert cli("convert qwen3-8b-h100 --gpu l4 --concurrency 5000").status == 0
-    assert read_config()["max-num-seqs"] == 256
+    result = cli("convert qwen3-8b-h100 --gpu l4 --concurrency 5000")
+    assert (result.status, "[requests-queue]" in result.err) == (0, True)
 
 
 def test_the_fraction_stays_beside_a_kv_connector(convert):

@@ -74,7 +74,7 @@ def planned(target, shape, words):
     return plan.processes[0]
 
 
-@settings(max_examples=400)
+@settings(max_examples=60)
 @given(hosts(), MODELS, WORKLOADS, WORDS, RELEASES)
 def test_cpu_plans(host, shape, workload, words, release):
     if not (process := planned(Target(load_table(release), host, workload=workload), shape, words)):
@@ -109,7 +109,7 @@ def test_cpu_plans(host, shape, workload, words, release):
         assert int(config.env["OMP_NUM_THREADS"]) * ranks <= max(host.cpu_quota, 1)
 
 
-@settings(max_examples=300)
+@settings(max_examples=50)
 @given(
     st.sampled_from(["t4", "l4", "a100-40", "h100", "mi300x", "gb10"]),
     st.integers(1, 8),

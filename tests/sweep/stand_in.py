@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -16,7 +17,7 @@ with open(os.environ["PIDS"], "a") as pids:
     print(os.getpid(), file=pids)
 
 if sys.argv[1] == "serve":
-    is_wide = "max-num-seqs: 8" in Path(options["--config"]).read_text()
+    is_wide = re.search("max-num-seqs: (8|16)", Path(options["--config"]).read_text())
     worker = subprocess.Popen(["sh", "-c", 'echo $$ >>"$PIDS"; trap "" TERM; exec sleep 300'])
     if fault == "broken input" or (is_wide and fault == "crash"):
         sys.exit("ValueError: No available memory for the cache blocks.")

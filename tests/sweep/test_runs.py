@@ -44,9 +44,9 @@ def stand_in(monkeypatch):
 
 def test_a_proven_gain_is_written_beside_the_input(cli):
     results = cli(f"{SWEEP} --stage concurrency --tpot-sla-ms 50 --format json").json
-    assert (results["speedup"], results["options"]) == (4, "--set max-num-seqs=8")
-    assert (results["highest_concurrency"], results["server_starts"]) == (20, 5)
-    assert read_config("config.tuned.yml") == {**read_config(), "max-num-seqs": 8}
+    assert (results["speedup"], results["options"]) == (4, "--set max-num-seqs=16")
+    assert (results["highest_concurrency"], results["server_starts"]) == (20, 6)
+    assert read_config("config.tuned.yml") == {**read_config(), "max-num-seqs": 16}
     assert "# measured:" in Path("config.tuned.yml").read_text()
     assert "<b>" not in Path("sweep/report.html").read_text()
 
@@ -86,7 +86,7 @@ def test_a_stopped_sweep_resumes_with_nothing_lost(cli, stop):
     sweep.send_signal(stop)
     sweep.wait()
     recorded = JOURNAL.read_text()
-    assert cli(f"{SWEEP} --format json").json["server_starts"] == 4
+    assert cli(f"{SWEEP} --format json").json["server_starts"] == 5
     assert JOURNAL.read_text().startswith(recorded)
 
 

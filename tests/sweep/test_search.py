@@ -4,11 +4,11 @@ import pytest
 
 from vllm_tune.measure.sweep.load import Measurement
 from vllm_tune.measure.sweep.report import conclusions
-from vllm_tune.measure.sweep.search import Knob, Search, Space
+from vllm_tune.measure.sweep.search import Moves, Search, Space
 from vllm_tune.measure.sweep.trial import Trial
 from vllm_tune.workload import Workload
 
-KNOBS = [Knob(name, [{name: 1}, {name: 2}], lifts=name) for name in "abcd"]
+KNOBS = [Moves(name, [{name: 1}, {name: 2}], lifts=name) for name in "abcd"]
 
 
 def simulate(speed, budget_s=1e9, limit=None):

@@ -1,4 +1,4 @@
-# vllm-tune: format 1, file kubernetes.yml, set 5aef3bd3, checksum 2ed045b6
+# vllm-tune: format 1, file kubernetes.yml, set e3be9556, checksum f6cddcd8
 # Recipe: qwen3-8b-h100 (09fb3b12), for vLLM 0.36.0
 # To regenerate, in the output folder:
 #   vllm-tune convert qwen3-8b-h100 --feature tool_calling --gpu l40s --vllm-version 0.36.0 --input-tokens 1024 --output-tokens 256 --concurrency 32 --set served-model-name=chat --set 'api-key=$VLLM_API_KEY' --emit kubernetes --name chat --replicas 2
@@ -18,8 +18,6 @@ data:
     tool-call-parser: hermes
     # user: --set
     served-model-name: chat
-    # policy: 32 requests at once
-    max-num-seqs: 32
     # api-key is left out; vLLM reads $VLLM_API_KEY instead
   env.sh: |
     # a secret is never written to a file; supply it at launch
@@ -54,7 +52,7 @@ spec:
       labels:
         app.kubernetes.io/name: chat
       annotations:
-        vllm-tune/config-hash: 0b9cde56
+        vllm-tune/config-hash: e9d51c08
         prometheus.io/scrape: 'true'
         prometheus.io/port: '8000'
         prometheus.io/path: /metrics

@@ -16,6 +16,7 @@ from vllm_tune.errors import TuneError
 COMMANDS = {
     "convert": "turn a recipe into config.yml and env.sh",
     "serve": "convert, then start vLLM on the result",
+    "size": "list the hardware, and how much of it, that serves a workload",
     "recipes": "search, show or mirror the recipe catalogue",
     "detect": "show or save this host's facts",
     "explain": "predict a config's memory, KV capacity and real defaults",

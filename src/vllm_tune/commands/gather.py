@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+from dataclasses import replace
 
 from vllm_tune.catalogue import bundled
 from vllm_tune.catalogue.recipe import Recipe
@@ -13,6 +14,8 @@ from vllm_tune.errors import CannotEstimateError, CannotRunError
 from vllm_tune.hardware.accelerators import accelerator_of, platform_of
 from vllm_tune.hardware.host import Accelerator
 from vllm_tune.models import locate
+from vllm_tune.models.fields import Fields
+from vllm_tune.models.quantization import read_quantization
 from vllm_tune.models.reader import ModelFiles, read_shape
 from vllm_tune.models.shape import ModelShape
 from vllm_tune.settings.launch import Launch, Origin
@@ -20,6 +23,11 @@ from vllm_tune.settings.placeholders import unmark
 
 # Of a checkpoint, or of the catalogue's minimum memory, at least this much is loaded.
 LOADED_SHARE = 0.75
+USUAL_SCHEMES = {
+    "fp8": {"quant_method": "fp8"},
+    "int4": {"quant_method": "gptq", "bits": 4, "group_size": 128},
+    "nvfp4": {"quant_method": "modelopt", "quant_algo": "NVFP4"},
+}
 
 
 def gather(launch: Launch, recipe: Recipe, target: Target) -> Scenario:
@@ -36,24 +44,38 @@ def gather(launch: Launch, recipe: Recipe, target: Target) -> Scenario:
         if draft_name := speculation_of(launch).model:
             with contextlib.suppress(CannotEstimateError):
                 draft = _load(draft_name, None, None, "{}", target.online)
+    is_the_recipes = launch.origin("model") <= Origin.OWN
+    stated = int(recipe.min_memory_gb * 1e9) if is_the_recipes else 0
     return Scenario(
-        target.table,
-        platform,
-        target.host,
-        gpus,
-        model,
-        draft,
-        target.workload,
-        target.has_hardware,
-        _least_weights_bytes(launch, recipe, model),
-        recipe.variants,
-        gap,
+        release=target.table,
+        platform=platform,
+        host=target.host,
+        gpus=gpus,
+        model=model,
+        draft=draft,
+        workload=target.workload,
+        has_target=target.has_hardware,
+        least_weights_bytes=int(LOADED_SHARE * ((model and model.checkpoint_bytes) or stated)),
+        variants=_variants(recipe, model) if model and is_the_recipes and not gap else {},
+        model_gap=gap,
+        stated_memory_bytes=stated,
     )
 
 
-def _least_weights_bytes(launch: Launch, recipe: Recipe, model: ModelShape | None) -> int:
-    stated = 0 if launch.is_pinned("model") else recipe.min_memory_gb * 1e9
-    return int(LOADED_SHARE * ((model and model.checkpoint_bytes) or stated))
+def _variants(recipe: Recipe, model: ModelShape) -> dict[str, ModelShape]:
+    """One of each precision, shaped as that is usually stored, which spares a download for each."""
+    names = {precision: name for name, precision in reversed(list(recipe.variants.items()))}
+    return {
+        names[precision]: _quantized(model, precision)
+        for precision in USUAL_SCHEMES
+        if precision in names and not model.quantization
+    }
+
+
+@functools.lru_cache(maxsize=256)
+def _quantized(model: ModelShape, precision: str) -> ModelShape:
+    scheme = read_quantization(Fields({"quantization_config": USUAL_SCHEMES[precision]}), None)
+    return replace(model, quantization=scheme, checkpoint_bytes=None)
 
 
 def _hardware(recipe: Recipe, target: Target) -> tuple[str | None, tuple[Accelerator, ...]]:
@@ -77,7 +99,7 @@ def _model(launch: Launch, recipe: Recipe, target: Target) -> ModelShape:
     name = launch.text("hf-config-path") or launch.text("model")
     overrides = json.dumps(launch.mapping("hf-overrides"), default=str)
     revision = launch.text("revision") or None
-    is_borrowed = launch.origin("model") is Origin.USER or "hf-config-path" in launch.flags
+    is_borrowed = launch.origin("model") > Origin.OWN or "hf-config-path" in launch.flags
     if recipe.model_config and not (target.model_config or is_borrowed or revision):
         return _carried(json.dumps(recipe.model_config), recipe.checkpoint_bytes, overrides)
     return _load(name, revision, target.model_config, overrides, target.online)

@@ -110,4 +110,4 @@ class DeploymentOptions(SourceOptions):
         among("kubernetes", "compose", "systemd"), ())
     name: str | None = files("NAME", "the deployment's name (default: from the model)")
     image: str | None = files("IMAGE", "the container image (default: the recipe's or release's)")
-    replicas: int = files("N", "copies of the deployment", number(int, 10_000), 1)
+    replicas: int = files("N", "copies that share the load", number(int, 10_000), 1)

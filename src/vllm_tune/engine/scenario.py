@@ -30,10 +30,12 @@ class Scenario:
     has_target: bool = False
     # The least that the weights can take, for when the model cannot be sized.
     least_weights_bytes: int = 0
-    # The catalogue's other checkpoints of this model: id and precision.
-    variants: Mapping[str, str] = field(default_factory=dict)
+    # The catalogue's quantized checkpoints of this model, by id.
+    variants: Mapping[str, ModelShape] = field(default_factory=dict)
     # Why the model, if it was looked for, cannot be sized.
     model_gap: CannotEstimateError | None = None
+    # The memory that the catalogue says the model needs; 0 if it does not say.
+    stated_memory_bytes: int = 0
 
     @property
     def version(self) -> Version:
@@ -43,6 +45,10 @@ class Scenario:
     def is_blank(self) -> bool:
         """Whether only the release is known, as in a plain conversion."""
         return not (self.platform or self.model or self.model_gap or self.workload)
+
+    @property
+    def can_size_model(self) -> bool:
+        return bool(self.model) and not self.model_gap
 
     @property
     def gap(self) -> CannotEstimateError | None:

@@ -12,7 +12,7 @@ from vllm_tune.settings.placeholders import names_in, unmark
 
 def comment(text: str) -> str:
     """One comment line. No character in `text` can end it."""
-    printable = text.isascii() and text.isprintable()
+    printable = text.isprintable()
     return f"# {text if printable else unmark(text).encode('unicode_escape').decode()}\n"
 
 

@@ -1,7 +1,7 @@
 """The one judgement of a launch, which every command is a use of."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -9,6 +9,7 @@ from vllm_tune.engine.scenario import Scenario
 from vllm_tune.errors import CannotEstimateError
 from vllm_tune.rules.finding import Finding, errors
 from vllm_tune.settings.launch import Launch, Setting
+from vllm_tune.workload import Workload
 
 if TYPE_CHECKING:
     from vllm_tune.engine.defaults import Effective
@@ -31,6 +32,11 @@ class Evaluation:
 
     def changed(self, settings: Iterable[Setting]) -> "Evaluation":
         return Evaluation(self.launch.apply(settings), self.scenario, self.misread)
+
+    def under(self, workload: Workload) -> "Evaluation":
+        if workload == self.scenario.workload:
+            return self
+        return replace(self, scenario=replace(self.scenario, workload=workload))
 
     @cached_property
     def _memory(self) -> "Estimate | CannotEstimateError":
@@ -90,14 +96,22 @@ class Evaluation:
         return tuple(unmodelled(self.launch, self.scenario))
 
     @cached_property
+    def start_findings(self) -> tuple[Finding, ...]:
+        """All but those about speed, which take a simulation."""
+        from vllm_tune.rules.run import start_rules
+
+        return (*self.misread, *start_rules(self))
+
+    @cached_property
     def findings(self) -> tuple[Finding, ...]:
-        from vllm_tune.rules.run import run_rules
+        from vllm_tune.rules.run import speed_rules
 
-        return (*self.misread, *run_rules(self))
+        return (*self.start_findings, *speed_rules(self))
 
-    @property
+    @cached_property
     def errors(self) -> list[Finding]:
-        return errors(self.findings)
+        """Why vLLM would not start, or not serve the workload's requests."""
+        return errors(self.start_findings)
 
     @property
     def fits(self) -> bool | None:

@@ -7,7 +7,7 @@ from vllm_tune.rules.evaluation import Evaluation
 from vllm_tune.rules.finding import Finding
 
 
-def run_rules(evaluation: Evaluation) -> Iterator[Finding]:
+def start_rules(evaluation: Evaluation) -> Iterator[Finding]:
     yield from spelling.RULES.check(evaluation)
     yield from combinations.RULES.check(evaluation)
     if evaluation.scenario.is_blank:
@@ -18,3 +18,10 @@ def run_rules(evaluation: Evaluation) -> Iterator[Finding]:
     yield from fit.RULES.check(evaluation)
     if evaluation.scenario.cpu_host:
         yield from cpu.RULES.check(evaluation)
+
+
+def speed_rules(evaluation: Evaluation) -> Iterator[Finding]:
+    if evaluation.scenario.workload and not evaluation.errors:
+        from vllm_tune.rules import speed
+
+        yield from speed.RULES.check(evaluation)

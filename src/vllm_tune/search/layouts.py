@@ -1,74 +1,97 @@
-"""Choosing among parallel layouts: the parts that CPUs and GPUs share."""
+"""The parallel layouts that a target has room for and vLLM accepts."""
 
-from collections.abc import Callable, Iterable, Iterator
+import itertools
+from collections.abc import Iterator
 
-from vllm_tune.engine.defaults import LENGTH, resolve
-from vllm_tune.engine.estimate import try_estimate
-from vllm_tune.engine.layout import head_problem, shard_problem
-from vllm_tune.engine.remedies import SHORTEST_USEFUL_CONTEXT
-from vllm_tune.engine.scenario import Scenario
-from vllm_tune.settings.launch import Launch, Setting
-from vllm_tune.settings.ranks import DP, PP, TP, Layout
+from vllm_tune.engine.cpu_placement import binds_automatically
+from vllm_tune.engine.layout import layout_is_accepted, tp_sizes
+from vllm_tune.rules.evaluation import Evaluation
+from vllm_tune.search.cpu_threads import worker_nodes
+from vllm_tune.settings.launch import Change, Origin
+from vllm_tune.settings.ranks import BIND, DP, PP, TP, Layout
 
-# With no workload to go by, a layout or dtype is worth having if it leaves this much context.
-AMPLE_CONTEXT = 32768
+EP = "enable-expert-parallel"
 REPLICA_FLAGS = ("data-parallel-size-local", "data-parallel-start-rank", "data-parallel-hybrid-lb")
+# No machine links more GPUs than this, so a wider group is only ever the source's own.
+WIDEST_GROUP = 16
+# Replicas that share a NUMA node, or a CPU quota, are tried while each gets this many cores.
+CORES_PER_SHARING_RANK = 16
 
 
-def is_legal(layout: Layout, launch: Launch, scenario: Scenario) -> bool:
-    """Whether the model divides this way, and the user's own sizes are kept."""
-    keys = (TP, PP, DP)
-    if any(
-        launch.is_pinned(k) and launch.number(k, 1) != n for k, n in zip(keys, layout, strict=True)
-    ):
-        return False
-    if layout.tp % launch.number("decode-context-parallel-size", 1):
-        return False
-    if not (model := scenario.model):
-        # A divisor of a TP that works also works.
-        return launch.number(TP, 1) % layout.tp == 0 and layout.pp <= launch.number(PP, 1)
-    trial = launch.what_if(dict(zip(keys, layout, strict=True)))
-    return not (head_problem(model, layout) or shard_problem(model, trial, scenario.version))
+def device_count(evaluation: Evaluation) -> int:
+    """GPUs, or the NUMA nodes that can take a rank each."""
+    launch, host = evaluation.launch, evaluation.scenario.cpu_host
+    if not host:
+        return len(evaluation.scenario.visible_gpus(launch))
+    if launch.is_pinned(BIND) and not binds_automatically(launch):
+        return launch.env[BIND].count("|") + 1
+    # An unpinned rank allocates on the node of its first CPU, as does every other.
+    return 1 if host.is_throttled else max(len(worker_nodes(host, launch)), 1)
 
 
-def all_layouts(devices: int, launch: Launch, scenario: Scenario) -> Iterator[Layout]:
-    """Every legal layout that has no more ranks than there are devices."""
-    powers_of_two = {1 << shift for shift in range(devices.bit_length())}
-    for tp in sorted({*powers_of_two, launch.number(TP, 1)}):
-        for pp in range(1, devices // tp + 1):
-            for dp in range(1, devices // (tp * pp) + 1):
-                if is_legal(Layout(tp, pp, dp), launch, scenario):
-                    yield Layout(tp, pp, dp)
+def layouts(evaluation: Evaluation, devices: int) -> Iterator[tuple[Layout, Change]]:
+    """Each layout of up to `devices` ranks, with the change that makes it."""
+    launch, scenario = evaluation.launch, evaluation.scenario
+    asked = Layout.of(launch)
+    is_moe = bool(scenario.model and scenario.model.experts)
+    for tp in tp_sizes(scenario.platform, min(devices, max(asked.tp, WIDEST_GROUP))):
+        for pp in range(1, min(devices // tp, max(asked.pp, WIDEST_GROUP)) + 1):
+            most = devices // (tp * pp)
+            doublings = (1 << shift for shift in range(most.bit_length()))
+            for dp in sorted({*range(1, min(most, 8) + 1), *doublings, min(asked.dp, most), most}):
+                has_ep = launch.switch(EP)
+                for ep in (has_ep, not has_ep) if is_moe and tp * dp > 1 else (has_ep,):
+                    change = layout_change(evaluation, Layout(tp, pp, dp), ep)
+                    if is_allowed(evaluation, change):
+                        yield Layout(tp, pp, dp), change
 
 
-def layout_decisions(layout: Layout, launch: Launch, reason: str) -> Iterator[Setting]:
-    current = Layout.of(launch)
+def replica_layouts(evaluation: Evaluation, devices: int) -> Iterator[tuple[Layout, Change]]:
+    """One replica on 1, 2, 4 and so on of the devices, each with as few stages as it can have."""
+    has_ep = evaluation.launch.switch(EP)
+    for ranks in (1 << shift for shift in range(devices.bit_length())):
+        splits = (Layout(ranks // pp, pp) for pp in range(1, ranks + 1) if ranks % pp == 0)
+        ways = (
+            (s, layout_change(evaluation, s, ep)) for s in splits for ep in (has_ep, not has_ep)
+        )
+        yield from itertools.islice((way for way in ways if is_allowed(evaluation, way[1])), 1)
+
+
+def sharing_layouts(evaluation: Evaluation) -> Iterator[tuple[Layout, Change]]:
+    """More replicas than a CPU host has NUMA nodes."""
+    host, nodes = evaluation.scenario.cpu_host, device_count(evaluation)
+    if not host or evaluation.launch.is_pinned(BIND):
+        return
+    cores = min(host.cpu_quota or len(host.allowed_cores), len(host.allowed_cores))
+    for sharers in (2, 3, 4):
+        layout = Layout(dp=nodes * sharers)
+        change = layout_change(evaluation, layout)
+        if cores >= layout.dp * CORES_PER_SHARING_RANK and is_allowed(evaluation, change):
+            yield layout, change
+
+
+def layout_change(evaluation: Evaluation, layout: Layout, ep: bool | None = None) -> Change:
+    """It names every size, changed or not, so that it replaces an earlier layout whole."""
+    launch, current = evaluation.launch, Layout.of(evaluation.launch)
+    values = {key: launch.flags.get(key) for key in (TP, PP, DP, EP)}
     for key, size, before in zip((TP, PP, DP), layout, current, strict=True):
         if size != before:
-            yield Setting(key, size if size > 1 or key == TP else None, reason)
+            values[key] = size if size > 1 or key == TP else None
+    if ep not in (None, launch.switch(EP)):
+        values[EP] = ep or None
     if layout.dp != current.dp:
-        yield from (Setting(key, None, reason) for key in REPLICA_FLAGS)
+        values |= dict.fromkeys(key for key in REPLICA_FLAGS if key in launch.flags)
+    host, devices = evaluation.scenario.cpu_host, device_count(evaluation)
+    if host and host.is_throttled:
+        return Change.of(values, f"{layout}, as a CPU quota puts all ranks on one NUMA node")
+    unit = "NUMA node" if host else "GPU"
+    return Change.of(values, f"{layout} on {devices} {unit}{'s' if devices > 1 else ''}")
 
 
-def wanted_lengths(launch: Launch, scenario: Scenario, ample: int | None) -> tuple[int, int]:
-    """The context that we would like a layout to hold, and the least that we accept."""
-    full = resolve(launch, scenario).max_model_len
-    if launch.is_pinned(LENGTH) and launch.number(LENGTH):
-        return full, full
-    needed = scenario.workload.request_tokens
-    least = min(full, needed or SHORTEST_USEFUL_CONTEXT)
-    return (min(full, needed or ample) if ample else full), least
-
-
-def holds(launch: Launch, scenario: Scenario, length: int) -> bool:
-    """Whether a request of this length surely fits; true when we cannot tell."""
-    found = try_estimate(launch.what_if({LENGTH: length}), scenario)
-    if found and launch.is_pinned(LENGTH):
-        return found.spare_bytes >= 0
-    return found.holds_context if found else not scenario.surely_lacks_memory(launch)
-
-
-def first_that_holds(
-    layouts: Iterable[Layout], build: Callable[[Layout], Launch], scenario: Scenario, length: int
-) -> Launch | None:
-    return next((launch for launch in map(build, layouts) if holds(launch, scenario, length)), None)
+def is_allowed(evaluation: Evaluation, change: Change) -> bool:
+    launch = evaluation.launch
+    if any(
+        launch.origin(setting.key) > Origin.POLICY for setting in change.applied_to(launch).settings
+    ):
+        return False
+    return layout_is_accepted(launch.apply(change.settings), evaluation.scenario)

@@ -1,43 +1,135 @@
-"""The order in which the policies decide."""
+"""The best launch for a scenario, within what the user leaves open."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Collection, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
-from vllm_tune.engine.scenario import Scenario
-from vllm_tune.search import context, cpu, gpu, scheduler
-from vllm_tune.search.cpu_memory import memory as cpu_memory
-from vllm_tune.settings.launch import Launch, Setting
+from vllm_tune.engine.scenario import GPU_PLATFORMS
+from vllm_tune.rules.evaluation import Evaluation
+from vllm_tune.search.candidate import Candidate
+from vllm_tune.search.fit import fit
+from vllm_tune.search.improve import Improver
+from vllm_tune.search.knobs import KNOBS, LAYOUT, Knob
+from vllm_tune.search.objective import Merit
+from vllm_tune.search.settle import SETTLED
+from vllm_tune.settings.launch import Launch, Origin
 
-Policy = Callable[[Launch, Scenario], Iterable[Setting]]
-# How each hardware family is fitted. One without a row converts unchanged.
-FAMILIES: dict[str, Callable[[Launch, Scenario, bool], Launch]] = {
-    "cpu": cpu.fit,
-    "cuda": gpu.fit,
-    "rocm": gpu.fit,
-    "xpu": gpu.fit,
-}
-WORKLOAD_POLICIES: tuple[Policy, ...] = (scheduler.batch_width, scheduler.token_budget)
-# These only repair what would not start.
-SAFETY_POLICIES: tuple[Policy, ...] = (
-    scheduler.within_memory,
-    context.within_cache,
-    scheduler.within_memory,  # a shorter context changes the blocks
-    scheduler.legal_budget,
-)
+TUNED_PLATFORMS = (None, "cpu", *GPU_PLATFORMS)
 
 
-def tune(launch: Launch, scenario: Scenario, refit_layout: bool, tune_scheduler: bool) -> Launch:
-    if scenario.platform and scenario.platform not in FAMILIES:
-        return launch
-    launch = launch.apply(context.within_model(launch, scenario))
-    if scenario.platform and scenario.has_target:
-        launch = FAMILIES[scenario.platform](launch, scenario, refit_layout)
-    for policy in WORKLOAD_POLICIES if scenario.workload and tune_scheduler else ():
-        launch = launch.apply(policy(launch, scenario))
-    if host := scenario.cpu_host:
-        # A larger batch needs more room beside the cache.
-        launch = launch.apply(cpu_memory(launch, host, scenario))
-        launch = replace(launch, preloads=not launch.is_pinned("LD_PRELOAD"))
-    for policy in SAFETY_POLICIES:
-        launch = launch.apply(policy(launch, scenario))
-    return launch
+class Freedom(NamedTuple):
+    layout: bool = True
+    scheduler: bool = True
+    lossy: bool = False
+    speed: bool = True
+
+    @property
+    def knobs(self) -> list[Knob]:
+        closed = {LAYOUT.stage: not self.layout, "scheduler": not self.scheduler}
+        return [
+            knob
+            for knob in KNOBS
+            if knob.is_automatic and self.speed and not closed.get(knob.stage)
+        ]
+
+
+class Tuning(NamedTuple):
+    evaluation: Evaluation
+    # Gains that were not taken, since they are lossy or would change the user's own values.
+    suggestions: tuple[str, ...] = ()
+
+
+def tune(source: Evaluation, freedom: Freedom) -> Tuning:
+    """A value in the user's own file gives way only if it cannot work or misses an objective."""
+    if source.scenario.platform not in TUNED_PLATFORMS:
+        return Tuning(source)
+    own = {s.key for s in source.launch.settings if s.origin is Origin.OWN and s.value is not None}
+    best = _search(_holding(source, own), freedom)
+    if (
+        own
+        and _standing(best) < 2
+        and _standing(free := _search(source, freedom)) > _standing(best)
+    ):
+        best = _least_undone(free, own)
+    evaluation = best.evaluation
+    released = replace(evaluation, launch=_released(evaluation.launch, source.launch))
+    return Tuning(released, tuple(_suggestions(best, source, own, freedom)))
+
+
+def _search(source: Evaluation, freedom: Freedom) -> Candidate:
+    start = fit(source, freedom.layout)
+    if not start.context and freedom.lossy:
+        start = _fit_lossily(start, freedom)
+    improver = Improver(start, freedom.lossy)
+    if not start.context or not improver.merit(start).screens:
+        return start
+    return improver.explained(improver.improve(freedom.knobs))
+
+
+def _fit_lossily(failed: Candidate, freedom: Freedom) -> Candidate:
+    changes = (change for knob in KNOBS for change in knob.changes(failed.evaluation))
+    for change in (change for change in changes if change.is_lossy):
+        lossy = change._replace(reason="the model does not fit without it")
+        source = Candidate(failed.source, (lossy,)).chosen
+        if (candidate := fit(source, freedom.layout)).context:
+            return candidate
+    return failed
+
+
+def _standing(candidate: Candidate) -> int:
+    """0 if it does not start, 1 if it misses an objective, else 2."""
+    if not candidate.context:
+        return 0
+    merit = Merit(candidate.evaluation)
+    return 1 if merit.screens and merit.room < 1 else 2
+
+
+def _holding(source: Evaluation, keys: Collection[str]) -> Evaluation:
+    held = (s._replace(origin=Origin.USER) for s in source.launch.settings if s.key in keys)
+    return source.changed(held) if keys else source
+
+
+def _released(launch: Launch, source: Launch) -> Launch:
+    own = {s.key: s for s in source.settings if s.origin is Origin.OWN}
+    settings = (own.get(s.key, s) if s.origin is Origin.USER else s for s in launch.settings)
+    return replace(launch, settings=tuple(settings))
+
+
+def _least_undone(free: Candidate, own: set[str]) -> Candidate:
+    """Hold each of the user's values again, if the launch does as well with it."""
+    source, best = free.source, free
+    changed = [key for key in free.evaluation.launch.decisions if key in own]
+    held = own.difference(changed)
+    for key in changed:
+        trial = replace(free, source=_holding(source, held | {key}))
+        if _standing(trial) >= _standing(free):
+            best, held = trial, held | {key}
+    return best
+
+
+def _suggestions(
+    best: Candidate, source: Evaluation, own: set[str], freedom: Freedom
+) -> Iterator[str]:
+    if not best.context or not Merit(best.evaluation).screens:
+        return
+    # Only a knob may move one of the user's values here, or its gain would not be its own.
+    start = replace(best, source=_holding(source, own.intersection(SETTLED))) if own else best
+    improver, launch = Improver(start, allow_lossy=True), start.evaluation.launch
+    for knob in freedom.knobs:
+        barred = (
+            [
+                change
+                for change in knob.changes(start.evaluation)
+                if (change.is_lossy and not freedom.lossy)
+                or own.intersection(setting.key for setting in change.applied_to(launch).settings)
+            ]
+            if own or knob is not LAYOUT
+            else []
+        )
+        if barred and (move := improver.best_move(start, knob, barred)):
+            options = move.change.applied_to(launch).options()
+            gain = f"{options} ({move.merit.effect(improver.merit(start))})"
+            if move.change.is_lossy:
+                yield f"Faster with --allow-lossy, but it can alter the output: {gain}."
+            else:
+                yield f"Your own value is kept, though this would gain: {gain}."

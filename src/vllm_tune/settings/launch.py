@@ -83,6 +83,15 @@ class Change(NamedTuple):
     def made_by(self, origin: Origin) -> list[Setting]:
         return [s._replace(origin=origin, reason=s.reason or self.reason) for s in self.settings]
 
+    def applied_to(self, launch: "Launch") -> "Change":
+        """Without the settings that the launch already has."""
+        settings = (
+            s
+            for s in self.settings
+            if s.value != (launch.env if s.is_variable else launch.flags).get(s.key)
+        )
+        return self._replace(settings=tuple(settings))
+
     def options(self) -> str:
         return " ".join(setting.option() for setting in self.settings)
 
@@ -146,6 +155,12 @@ class Launch:
         """As if these flags and variables had never been set."""
         dropped = set(keys)
         return replace(self, settings=tuple(s for s in self.settings if s.key not in dropped))
+
+    def unpinned(self) -> "Launch":
+        """With every value open to change."""
+        return replace(
+            self, settings=tuple(s._replace(origin=Origin.RECIPE) for s in self.settings)
+        )
 
     def find(self, key: str) -> Setting | None:
         return next((setting for setting in self.settings if setting.key == key), None)

@@ -34,6 +34,7 @@ class Measurement:
     good_requests_per_s: float | None
     ttft_p99_ms: float
     tpot_p99_ms: float
+    itl_p99_ms: float | None = None
 
 
 def bench_arguments(load: Load) -> list[str]:
@@ -48,7 +49,7 @@ def bench_arguments(load: Load) -> list[str]:
         "request-rate": workload.target_qps,
         "seed": load.seed,
         "temperature": 0,
-        "percentile-metrics": "ttft,tpot",
+        "percentile-metrics": "ttft,tpot,itl",
         "metric-percentiles": 99,
     }
     if load.dataset:
@@ -59,7 +60,12 @@ def bench_arguments(load: Load) -> list[str]:
         options["extra-body"] = json.dumps({"cache_salt": f"run-{load.seed}"})
     else:
         options["dataset-name"] = "random"
-        options["random-input-len"] = workload.input_tokens or TYPICAL_INPUT_TOKENS
+        shared = workload.shared_prefix_tokens
+        options["random-prefix-len"] = shared
+        options["random-input-len"] = max(
+            (workload.input_tokens or TYPICAL_INPUT_TOKENS) - (shared or 0), 1
+        )
+        options["random-range-ratio"] = workload.length_spread and min(workload.length_spread, 0.99)
         options["random-output-len"] = output_tokens
     given = {name: value for name, value in options.items() if value is not None}
     words = [word for name, value in given.items() for word in (f"--{name}", str(value))]
@@ -102,10 +108,16 @@ def _read_result(figures: dict[str, Any], load: Load) -> Measurement:
     # The benchmark exits 0 and reports p99 = 0 even when every request fails.
     if failed := load.requests - figures["completed"]:
         raise TrialError(f"{failed} of {load.requests} requests failed")
+    good, gap_ms = figures.get("request_goodput"), figures.get("p99_itl_ms")
+    if (objective := load.workload.itl_sla_ms) and gap_ms:  # the benchmark's goodput knows no gaps
+        good = (
+            (figures["request_throughput"] if good is None else good) if gap_ms <= objective else 0
+        )
     return Measurement(
         output_tokens_per_s=figures["output_throughput"],
         requests_per_s=figures["request_throughput"],
-        good_requests_per_s=figures.get("request_goodput"),
+        good_requests_per_s=good,
         ttft_p99_ms=figures["p99_ttft_ms"],
         tpot_p99_ms=figures.get("p99_tpot_ms", 0),
+        itl_p99_ms=gap_ms,
     )

@@ -1,12 +1,12 @@
 """A sweep's outcome in words, as JSON, and as one self-contained HTML page."""
 
-import dataclasses
 from collections.abc import Sequence
 from html import escape
 from pathlib import Path
 from string import Template
 from typing import Any
 
+from vllm_tune.documents.records import as_json
 from vllm_tune.measure.sweep.search import Search
 from vllm_tune.measure.sweep.space import decisions
 from vllm_tune.measure.sweep.trial import Candidate, Trial
@@ -25,12 +25,14 @@ def reproducing_options(candidate: Candidate) -> str:
     return " ".join(decision.option() for decision in decisions(candidate))
 
 
-def outcome(trial: Trial) -> str:
+def outcome(search: Search, trial: Trial) -> str:
     if trial.failure:
         return f"failed: {trial.failure}"
     has_goodput = trial.runs[0].good_requests_per_s is not None
     goodput = f", {trial.mean('good_requests_per_s'):.2f} good requests/s" if has_goodput else ""
-    return f"{trial.mean('output_tokens_per_s'):,.1f} tokens/s{goodput}"
+    predicted = search.predicted(trial.step)
+    beside = f" (predicted {predicted.output_tokens_per_s:,.1f})" if predicted else ""
+    return f"{trial.mean('output_tokens_per_s'):,.1f} tokens/s{beside}{goodput}"
 
 
 def _confirmed_rate(search: Search, candidate: Candidate) -> float:
@@ -48,7 +50,7 @@ def speedup(search: Search) -> float:
 
 def conclusions(search: Search) -> list[str]:
     verdict, workload = search.verdict, search.space.workload
-    unit = "good requests/s" if workload.ttft_sla_ms or workload.tpot_sla_ms else "tokens/s"
+    unit = "good requests/s" if workload.objectives else "tokens/s"
     figures = (
         f"{verdict.challenger_score:,.2f} against the input's {verdict.input_score:,.2f} {unit} in "
         f"{verdict.rounds} fresh round(s), where noise could explain {verdict.noise:,.2f}"
@@ -95,7 +97,9 @@ def results(search: Search) -> dict[str, Any]:
         "server_starts": sum(trial.start_s > 0 for trial in search.trials),
         "workload": search.space.workload._asdict(),
         "conclusions": conclusions(search),
-        "trials": [dataclasses.asdict(trial) for trial in search.trials],
+        "trials": [
+            {**as_json(t), "predicted": as_json(search.predicted(t.step))} for t in search.trials
+        ],
     }
 
 
@@ -171,7 +175,7 @@ def _row(search: Search, number: int, trial: Trial) -> str:
         trial.step.phase,
         describe(trial.step.candidate),
         trial.step.concurrency,
-        outcome(trial),
+        outcome(search, trial),
         *latencies,
         trial.limit or "",
     )

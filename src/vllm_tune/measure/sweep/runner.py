@@ -38,9 +38,11 @@ class Runner:
         folder: Path,
         dataset: Path | None,
         patience_s: float,
+        port: int | None = None,
     ) -> None:
         self.evaluation, self.scenario = evaluation, evaluation.scenario
         self.vllm, self.folder, self.dataset, self.patience_s = vllm, folder, dataset, patience_s
+        self.port = port
         self.servers = contextlib.ExitStack()
         self.running: tuple[Candidate, Server] | None = None
 
@@ -80,7 +82,7 @@ class Runner:
         (folder / "env.sh").write_text(render_env(launch, given))
         self.running = (
             candidate,
-            self.servers.enter_context(serving(self.vllm, folder, self.patience_s)),
+            self.servers.enter_context(serving(self.vllm, folder, self.patience_s, self.port)),
         )
 
     def _load(self, step: Step, seed: int, scrapes: list[Scrape]) -> Measurement:

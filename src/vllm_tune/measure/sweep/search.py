@@ -2,11 +2,13 @@
 
 import json
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from vllm_tune.measure.sweep.trial import Candidate, Step, Trial
+from vllm_tune.measure.sweep.load import Measurement
+from vllm_tune.measure.sweep.trial import Candidate, Step, Trial, score_of
 from vllm_tune.measure.sweep.verdict import LEAST_GAIN, Verdict, judge
 from vllm_tune.workload import Workload
 
@@ -20,23 +22,32 @@ CLEAR_LEAD = 1.5
 CLEAR_LOSS = 0.85
 GIVE_UP_FACTOR, GIVE_UP_SLACK_S = 2.5, 20
 MOST_CONCURRENCY = 4096
+# A trial says this much less about a candidate for each setting in which they differ.
+LIKENESS = 0.2
 
 
-class Knob(NamedTuple):
+class Moves(NamedTuple):
+    """The values of one knob."""
+
     name: str
     # Nearest first, so that a clear loss can rule out the rest.
     moves: Sequence[Candidate]
     # The limit that it lifts. It goes first when that limit binds.
     lifts: str | None = None
     only_if_binding: bool = False
+    is_ordered: bool = True
+    # Whether each move is a whole candidate, and not a change to the leader.
+    is_whole: bool = False
 
 
 @dataclass(frozen=True)
 class Space:
     workload: Workload
-    knobs: Sequence[Knob]
+    knobs: Sequence[Moves]
     # The candidate without changes that change nothing; None if it cannot start.
     normalise: Callable[[Candidate], Candidate | None] = dict
+    # By a candidate's name and a count of requests; None where there is no figure.
+    predict: Callable[[str, int], Measurement | None] = lambda *_: None
     finds_concurrency: bool = False
     # Lengths to try, longest first, each with the changes that it needs.
     contexts: Sequence[tuple[int, Candidate]] = ()
@@ -45,6 +56,10 @@ class Space:
 
 def move_name(move: Candidate) -> str:
     return json.dumps(move, sort_keys=True)
+
+
+def _differences(one: Candidate, other: Candidate) -> int:
+    return sum(one.get(key, ...) != other.get(key, ...) for key in {*one, *other})
 
 
 def _confirming_loads(screened: Trial) -> int:
@@ -119,19 +134,47 @@ class Search:
         )
         return (2 if is_close else 1) * sum(map(self._fresh_run_s, (self.baseline, self.leader)))
 
+    def predicted(self, step: Step) -> Measurement | None:
+        """The model's own figures, which no measurement has corrected."""
+        is_stated_load = step.phase in ("screen", "confirm")
+        return (
+            self.space.predict(move_name(step.candidate), step.requests) if is_stated_load else None
+        )
+
+    def _expected(self, step: Step) -> float | None:
+        """The predicted score, corrected by how wrong that was for the trials most like it."""
+        if not (own := self.predicted(step)):
+            return None
+        errors, weights = [], []
+        for trial in self.screened:
+            if trial.score and (predicted := self.predicted(trial.step)):
+                errors.append(math.log(trial.score / score_of(predicted)))
+                weights.append(LIKENESS ** _differences(step.candidate, trial.step.candidate))
+        error = sum(map(operator.mul, errors, weights)) / (sum(weights) or 1)
+        return score_of(own) * math.exp(error)
+
     def _moves(self) -> Iterator[Step]:
+        """The most promising first, and none that the model expects to lose clearly."""
+        expected = [(self._expected(step), step) for step in self._untried()]
+        floor = CLEAR_LOSS * self.leader.score
+        hopeful = [pair for pair in expected if pair[0] is None or pair[0] > floor]
+        return (step for _, step in sorted(hopeful, key=lambda pair: -(pair[0] or 0)))
+
+    def _untried(self) -> Iterator[Step]:
         leader = self.leader
         tried = {trial.step.move: trial for trial in self.screened}
         candidates = [trial.step.candidate for trial in self.screened]
-        first, *others = self.space.knobs or [Knob("", ())]
+        first, *others = self.space.knobs or [Moves("", ())]
         for knob in (first, *sorted(others, key=lambda knob: knob.lifts != leader.limit)):
             for move in () if knob.only_if_binding and knob.lifts != leader.limit else knob.moves:
                 if earlier := tried.get(move_name(move)):
                     is_built_on = earlier.step.candidate.items() <= leader.step.candidate.items()
-                    if earlier.score < CLEAR_LOSS * leader.score and not is_built_on:
+                    is_lost = earlier.score < CLEAR_LOSS * leader.score and not is_built_on
+                    if is_lost and knob.is_ordered:
                         break
                     continue
-                candidate = self.space.normalise({**leader.step.candidate, **move})
+                base = {} if knob.is_whole else leader.step.candidate
+                candidate = self.space.normalise({**base, **move})
                 if candidate is not None and candidate not in candidates:
                     give_up_s = GIVE_UP_FACTOR * leader.load_s + GIVE_UP_SLACK_S
                     yield Step(
@@ -172,11 +215,8 @@ class Search:
         )
 
     def meets_objectives(self, trial: Trial) -> bool:
-        workload = self.space.workload
-        limits = {"ttft_p99_ms": workload.ttft_sla_ms, "tpot_p99_ms": workload.tpot_sla_ms}
-        return not trial.failure and all(
-            trial.mean(name) <= ms for name, ms in limits.items() if ms
-        )
+        limits = self.space.workload.objectives.items()
+        return not trial.failure and all(trial.mean(f"{name}_p99_ms") <= ms for name, ms in limits)
 
     def concurrency_bounds(self) -> tuple[int, int | None]:
         """The winner's highest concurrency that met the objectives, and its lowest that did not."""

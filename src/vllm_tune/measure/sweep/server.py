@@ -33,15 +33,19 @@ class Server:
         return None
 
 
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return int(listener.getsockname()[1])
+def free_port(wanted: int | None = None) -> int:
+    """Another server on the wanted port would be measured in place of ours."""
+    try:
+        with socket.create_server(("127.0.0.1", wanted or 0)) as listener:
+            return int(listener.getsockname()[1])
+    except OSError as error:
+        raise TuneError(f"cannot use port {wanted}: {error.strerror}", "Choose another.") from None
 
 
 @contextlib.contextmanager
-def serving(vllm: str, folder: Path, timeout_s: float) -> Iterator[Server]:
+def serving(vllm: str, folder: Path, timeout_s: float, port: int | None = None) -> Iterator[Server]:
     """Serve the `config.yml` and `env.sh` in `folder`, and log to `server.log` there."""
-    port = free_port()
+    port = free_port(port)
     server = Server(f"http://127.0.0.1:{port}", folder / "server.log")
     launch = str(folder.absolute() / "config.yml")
     command = [vllm, "serve", "--config", launch, "--host", "127.0.0.1", "--port", str(port)]

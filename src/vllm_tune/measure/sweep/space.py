@@ -1,32 +1,32 @@
-"""The moves worth trying for a config, its target and its workload."""
+"""The moves worth trying for a config: the model's best candidates, and the knob table's."""
 
-from collections.abc import Collection, Iterator
+import functools
+import json
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
-from vllm_tune.engine.cpu_backend import RESERVED_CORES
-from vllm_tune.engine.defaults import LARGEST_BUDGET, LENGTH, SEQS, TOKENS, model_lengths, resolve
-from vllm_tune.engine.remedies import longest_safe_length
-from vllm_tune.engine.scenario import Scenario
-from vllm_tune.measure.doctor.limits import Limit
-from vllm_tune.measure.sweep.search import Knob, Space
+from vllm_tune.engine.defaults import FRACTION, LENGTH, model_lengths
+from vllm_tune.engine.speed.performance import Limit
+from vllm_tune.measure.sweep.load import Measurement
+from vllm_tune.measure.sweep.search import Moves, Space, move_name
 from vllm_tune.measure.sweep.trial import Candidate
 from vllm_tune.rules.evaluation import Evaluation
-from vllm_tune.search.cpu_threads import worker_nodes
-from vllm_tune.search.layouts import all_layouts
-from vllm_tune.search.tune import tune
+from vllm_tune.search import candidate as chosen
+from vllm_tune.search.improve import Improver
+from vllm_tune.search.knobs import KNOBS, LAYOUT, Knob, is_open
+from vllm_tune.search.settle import longest_safe_length
 from vllm_tune.settings.launch import Launch, Origin, Setting
-from vllm_tune.settings.ranks import BIND, DP, PP, TP, Layout
-from vllm_tune.units import ceil_div
-from vllm_tune.workload import TYPICAL_INPUT_TOKENS
+from vllm_tune.settings.ranks import BIND, DP, PP, TP
 
 STAGES = ("parallel-layout", "scheduler", "runtime", "concurrency", "context")
 # Stands for env.sh's search for Intel OpenMP and tcmalloc.
 PRELOAD = "preload"
-SCHEDULER_KEYS = (SEQS, TOKENS)
-SMALLEST_BUDGET, LONG_PROMPT, BUSY_FRONT_END, SMALL_BATCH = 256, 1024, 64, 32
+# Of each knob, no more than this many values are tried.
+MOST_MOVES = 3
 
 
 def decisions(candidate: Candidate, reason: str = "") -> list[Setting]:
+    """A journal tells variables from flags by their capitals."""
     return [
         Setting(key, value, reason, Origin.MEASURED, is_variable=key.isupper())
         for key, value in candidate.items()
@@ -49,119 +49,91 @@ def _difference(launch: Launch, other: Launch) -> Candidate:
 
 
 def build_space(evaluation: Evaluation, stages: Collection[str], allow_lossy: bool) -> Space:
-    launch, scenario = evaluation.launch, evaluation.scenario
+    launch, workload = evaluation.launch, evaluation.scenario.workload
     known_errors = {finding.code for finding in evaluation.errors}
 
+    @functools.cache
+    def evaluated(name: str) -> Evaluation:
+        return replace(evaluation, launch=configured(launch, json.loads(name)))
+
     def normalise(candidate: Candidate) -> Candidate | None:
-        trial = configured(launch, candidate)
-        found = Evaluation(trial, scenario).errors
-        return None if {f.code for f in found} - known_errors else _difference(launch, trial)
+        trial = evaluated(move_name(candidate))
+        is_broken = {finding.code for finding in trial.errors} - known_errors
+        return None if is_broken else _difference(launch, trial.launch)
 
-    knobs = [Knob("our policies", [_policy_move(launch, scenario, stages)])]
-    knobs += _layout_knobs(launch, scenario) if "parallel-layout" in stages else ()
-    knobs += _runtime_knobs(launch, scenario, allow_lossy) if "runtime" in stages else ()
-    knobs += _scheduler_knobs(launch, scenario) if "scheduler" in stages else ()
-    has_objective = bool(scenario.workload.ttft_sla_ms or scenario.workload.tpot_sla_ms)
-    return Space(
-        scenario.workload,
-        [knob._replace(moves=[move for move in knob.moves if normalise(move)]) for knob in knobs],
-        normalise,
-        finds_concurrency="concurrency" in stages and has_objective,
-        contexts=list(_contexts(launch, scenario)) if "context" in stages else (),
-    )
+    def predict(candidate: Candidate, requests: int) -> Measurement | None:
+        found = (
+            evaluated(move_name(candidate)).under(workload._replace(requests=requests)).performance
+        )
+        return found and Measurement(
+            output_tokens_per_s=found.output_tokens_per_s,
+            requests_per_s=found.requests_per_s,
+            # A rough share: it need only order the candidates.
+            good_requests_per_s=found.headroom
+            and found.requests_per_s * min(found.headroom, 1) ** 2,
+            ttft_p99_ms=found.ttft_ms.p99,
+            tpot_p99_ms=found.tpot_ms.p99,
+            itl_p99_ms=found.itl_ms.p99,
+        )
 
-
-def _policy_move(launch: Launch, scenario: Scenario, stages: Collection[str]) -> Candidate:
-    """Everything that `convert` would change, as one leap."""
-    if not {"runtime", "parallel-layout", "scheduler"} & set(stages):
-        return {}
     # A sweep is about speed, so the context stays what the user has.
-    pinned = launch.what_if({LENGTH: launch.flags.get(LENGTH)})
-    move = dict(
-        _difference(
-            launch, tune(pinned, scenario, "parallel-layout" in stages, "scheduler" in stages)
-        )
+    source = evaluation.changed([Setting(LENGTH, launch.flags.get(LENGTH), origin=Origin.USER)])
+    knobs = [knob for knob in KNOBS if knob.stage in stages]
+    leaps = Moves(
+        "the model's best",
+        _leaps(source, knobs, allow_lossy)[:MOST_MOVES],
+        is_ordered=False,
+        is_whole=True,
     )
-    # A batch narrower than the input's gains nothing, and would cap a busier day.
-    if move.get(SEQS, 0) < resolve(launch, scenario).max_num_seqs:
-        move.pop(SEQS, None)
-    if "runtime" not in stages:
-        return {key: value for key, value in move.items() if key in SCHEDULER_KEYS}
-    return move
+    turns = [leaps, *(_moves(source, knob, allow_lossy) for knob in knobs)]
+    return Space(
+        workload,
+        [turn._replace(moves=list(filter(normalise, turn.moves))) for turn in turns],
+        normalise,
+        functools.cache(lambda name, requests: predict(json.loads(name), requests)),
+        finds_concurrency="concurrency" in stages and bool(workload.objectives),
+        contexts=list(_contexts(evaluation)) if "context" in stages else (),
+    )
 
 
-def _layout_knobs(launch: Launch, scenario: Scenario) -> Iterator[Knob]:
-    host = scenario.cpu_host
-    devices = len(worker_nodes(host)) if host else len(scenario.visible_gpus(launch))
-    layouts = [layout for layout in all_layouts(devices, launch, scenario) if layout.pp == 1]
-    for tp in sorted({layout.tp for layout in layouts}, reverse=True):
-        widest = max(layout for layout in layouts if layout.tp == tp)
-        if widest != Layout.of(launch) and widest.dp <= (scenario.workload.in_flight or 1):
-            asked = launch.what_if(
-                {**dict(zip((TP, PP, DP), widest, strict=True)), LENGTH: launch.flags.get(LENGTH)}
-            )
-            tuned = tune(asked, scenario, refit_layout=True, tune_scheduler=True)
-            # Every key that another layout may have set, so that this one replaces it whole.
-            keys = (TP, PP, DP, BIND, SEQS, "gpu-memory-utilization")
-            yield Knob(f"layout {widest}", [{key: _values(tuned).get(key) for key in keys}])
+def _leaps(source: Evaluation, knobs: Sequence[Knob], allow_lossy: bool) -> list[Candidate]:
+    """All that the search would change, and then that without each of its choices."""
+    start = chosen.Candidate(source)
+    improver = Improver(start, allow_lossy)
+    if not knobs or not start.context or not improver.merit(start).screens:
+        return []
+    best = improver.improve(knobs)
+    fewer = (tuple(c for c in best.changes if c is not change) for change in best.changes)
+    candidates = (best, *(replace(best, changes=changes) for changes in fewer))
+    return [_difference(source.launch, candidate.evaluation.launch) for candidate in candidates]
 
 
-def _runtime_knobs(launch: Launch, scenario: Scenario, allow_lossy: bool) -> Iterator[Knob]:
-    effective, requests = resolve(launch, scenario), scenario.workload.in_flight or 1
-    if scenario.cpu_host:
-        stored = scenario.model and scenario.model.dtype
-        # Narrowing a float32 model that runs as float32 would lose precision.
-        if effective.dtype != "float32" or stored != "float32" or allow_lossy:
-            yield Knob(
-                "dtype", [{"dtype": "bfloat16" if effective.dtype == "float32" else "float32"}]
-            )
-        if launch.env.get(BIND, "auto") == "auto":
-            yield Knob(
-                "threads",
-                [{RESERVED_CORES: None if launch.env.get(RESERVED_CORES) == "0" else "0"}],
-            )
-    elif scenario.on_gpus:
-        if requests <= SMALL_BATCH:
-            yield Knob("performance-mode", [{"performance-mode": "interactivity"}])
-        elif requests > effective.max_num_seqs:
-            yield Knob("performance-mode", [{"performance-mode": "throughput"}], Limit.BATCH.value)
-        if launch.switch("enforce-eager"):
-            yield Knob("graphs", [{"enforce-eager": None}])
-        if allow_lossy:
-            yield Knob("kv-cache-dtype", [{"kv-cache-dtype": "fp8"}], Limit.CACHE.value)
-    is_quiet = requests < BUSY_FRONT_END
-    servers = [{"api-server-count": effective.api_servers * factor} for factor in (2, 4)]
-    yield Knob("API servers", servers, Limit.FRONT_END.value, is_quiet)
-    yield Knob("stream-interval", [{"stream-interval": 4}], Limit.FRONT_END.value, is_quiet)
+def _moves(source: Evaluation, knob: Knob, allow_lossy: bool) -> Moves:
+    moves = []
+    for change in knob.changes(source):
+        if (allow_lossy or not change.is_lossy) and is_open(source, change, Origin.MEASURED):
+            move = {setting.key: setting.value for setting in change.settings}
+            if knob is LAYOUT:  # every key that another layout may have set, to replace it whole
+                placed = _values(chosen.Candidate(source, (change,)).evaluation.launch)
+                move |= {key: placed.get(key) for key in (TP, PP, DP, BIND, FRACTION)}
+            moves.append(move)
+    limit = knob.lifts.value if knob.lifts else None
+    # These cost a start each, and can only gain where their limit binds.
+    is_situational = not knob.is_automatic or knob.lifts is Limit.FRONT_END
+    if knob.is_protective and not source.scenario.workload.objectives:
+        limit, is_situational = Limit.CACHE.value, True
+    return Moves(
+        knob.name,
+        moves if knob is LAYOUT else moves[:MOST_MOVES],
+        limit,
+        is_situational,
+        is_ordered=not knob.is_unordered,
+    )
 
 
-def _scheduler_knobs(launch: Launch, scenario: Scenario) -> Iterator[Knob]:
-    """A limit that the workload never reaches cannot bind, so it is not tried."""
-    effective, workload = resolve(launch, scenario), scenario.workload
-    requests = ceil_div(workload.in_flight or 1, effective.layout.dp)
-    prompt, budget = workload.input_tokens or TYPICAL_INPUT_TOKENS, effective.max_num_batched_tokens
-    if effective.max_num_seqs < requests:
-        yield Knob("wider batch", [{SEQS: requests}], Limit.BATCH.value)
-    if requests > 1:
-        narrower = min(requests, effective.max_num_seqs) // 2
-        yield Knob(
-            "narrower batch", [{SEQS: narrower}], Limit.CACHE.value, not workload.tpot_sla_ms
-        )
-    larger = [
-        n for n in (4 * budget, 16 * budget) if n // 4 < requests * prompt and n <= LARGEST_BUDGET
-    ]
-    yield Knob("larger budget", [{TOKENS: n} for n in larger], Limit.BUDGET.value)
-    smaller = [n for n in (budget // 4, budget // 16) if SMALLEST_BUDGET <= n < requests * prompt]
-    yield Knob("smaller budget", [{TOKENS: n} for n in smaller])
-    if prompt > LONG_PROMPT and requests > 1 and (workload.ttft_sla_ms or workload.tpot_sla_ms):
-        yield Knob("long prefill", [{"long-prefill-token-threshold": min(prompt, budget) // 2}])
-
-
-def _contexts(launch: Launch, scenario: Scenario) -> Iterator[tuple[int, Candidate]]:
-    current = resolve(launch, scenario).max_model_len
+def _contexts(evaluation: Evaluation) -> Iterator[tuple[int, Candidate]]:
+    scenario, current = evaluation.scenario, evaluation.effective.max_model_len
     longest = model_lengths(scenario.model, scenario.version)[1] if scenario.model else current
-    predicted = longest_safe_length(launch, scenario, longest) or current
-    for length in sorted(
-        {max(predicted, current) >> shift for shift in range(3)} - {0}, reverse=True
-    ):
+    most = max(longest_safe_length(evaluation, longest) or 0, current)
+    for length in filter(None, (most, most // 2, most // 4)):
         yield length, {} if length <= current else {LENGTH: length}

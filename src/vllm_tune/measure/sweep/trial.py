@@ -46,13 +46,13 @@ class Trial:
     @property
     def score(self) -> float:
         """Goodput under latency objectives, else output tokens a second. A failure scores 0."""
-        return 0.0 if self.failure else fmean(map(_score, self.runs))
+        return 0.0 if self.failure else fmean(map(score_of, self.runs))
 
     def mean(self, figure: str) -> float:
         return fmean(getattr(run, figure) or 0 for run in self.runs)
 
 
-def _score(run: Measurement) -> float:
+def score_of(run: Measurement) -> float:
     if run.good_requests_per_s is None:
         return run.output_tokens_per_s
     return run.good_requests_per_s + TIE_BREAK * run.requests_per_s

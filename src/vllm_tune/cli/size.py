@@ -1,0 +1,71 @@
+"""List the smallest deployment of each kind of hardware that serves a workload.
+
+example:
+  vllm-tune size qwen3-8b-h100 --concurrency 200 --input-tokens 2000 --output-tokens 300 \\
+      --ttft-sla-ms 1000 --tpot-sla-ms 40 --price h100=2.5 --price l40s=1"""
+
+import argparse
+import shlex
+
+from vllm_tune.cli import console, options
+from vllm_tune.commands.inputs import Inputs
+from vllm_tune.commands.size import Offer, SizeOptions, Sizes, size
+from vllm_tune.units import figure
+
+USAGE = "%(prog)s [SOURCE] [options]"
+COLUMNS = ("Hardware", "Count", "Servers x layout", "Tokens/s", "TTFT", "TPOT", "Gap", "Room")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    hidden = ("detect_hardware", "host_file")
+    options.add_options(parser, (o for o in SizeOptions.declared() if o.field not in hidden))
+    parser.set_defaults(**dict.fromkeys(hidden))
+    options.add_format(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    sizes = size(options.read(SizeOptions, args), Inputs(console.choose))
+    for text in sizes.notes:
+        console.note(text)
+    if args.format == "json":
+        console.print_json(sizes)
+    else:
+        _print(sizes)
+    return 0
+
+
+def _print(sizes: Sizes) -> None:
+    is_priced = any(offer.cost_per_hour for offer in sizes.options)
+    heading = (*COLUMNS, *(("Per hour", "Per M tokens") if is_priced else ()))
+    console.say(
+        "Predicted. Latencies are p99, in ms; room is the tightest objective over its p99.", ""
+    )
+    console.table([heading, *(_row(offer)[: len(heading)] for offer in sizes.options)])
+    caveats: dict[str, list[str]] = {}
+    for offer in sizes.options:
+        for text in (
+            *(f"Not evaluated: {gap}" for gap in offer.unmodelled),
+            *offer.performance.caveats,
+        ):
+            caveats.setdefault(text, []).append(offer.hardware)
+    for name, reason in sizes.ruled_out.items():
+        caveats.setdefault(f"Ruled out: {reason}", []).append(name)
+    console.say()
+    for text, names in caveats.items():
+        console.say(f"{text} ({', '.join(names)}).")
+    console.say("To write the first (--format json has the command for each):")
+    print(f"  {console.plain(shlex.join(sizes.options[0].convert))}")
+
+
+def _row(offer: Offer) -> tuple[str, ...]:
+    found = offer.performance
+    costs = (offer.cost_per_hour, offer.cost_per_million_tokens)
+    return (
+        offer.hardware,
+        str(offer.count),
+        f"{offer.servers} x {offer.layout}",
+        figure(found.output_tokens_per_s),
+        *(figure(latency.p99) for latency in (found.ttft_ms, found.tpot_ms, found.itl_ms)),
+        f"{offer.headroom:.2f}x" if offer.headroom else "",
+        *(f"{cost:,.2f}" if cost else "" for cost in costs),
+    )

@@ -1,0 +1,64 @@
+"""Tune one server for a target, and say what was left out or left on the table."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from vllm_tune.catalogue.recipe import Recipe
+from vllm_tune.commands.gather import gather
+from vllm_tune.commands.inputs import Target
+from vllm_tune.commands.options import DeploymentOptions
+from vllm_tune.commands.translate import before_policies
+from vllm_tune.engine.scenario import TARGET_OPTIONS
+from vllm_tune.rules.evaluation import Evaluation, evaluate
+from vllm_tune.search.layouts import device_count
+from vllm_tune.search.objective import judged_loads
+from vllm_tune.search.tune import TUNED_PLATFORMS, Freedom, tune
+from vllm_tune.settings.launch import Launch
+from vllm_tune.settings.ranks import local_ranks, spans_machines
+
+
+def fitted(
+    launch: Launch, recipe: Recipe, target: Target, options: DeploymentOptions
+) -> tuple[Evaluation, list[str]]:
+    launch = before_policies(launch, target.table) if target.has_hardware else launch
+    target = target._replace(workload=target.workload.divided_by(options.replicas))
+    # The processes of a larger deployment must agree, so each is only fitted.
+    is_alone = len(recipe.servers) == 1 and not spans_machines(launch)
+    freedom = Freedom(
+        layout=options.auto_fit_parallelism and is_alone,
+        scheduler=options.tune_scheduler,
+        lossy=options.allow_lossy and is_alone,
+        speed=is_alone,
+    )
+    source = evaluate(launch, gather(launch, recipe, target))
+    tuning = tune(source, freedom)
+    if (
+        model := tuning.evaluation.launch.find("model")
+    ) and model.value in source.scenario.variants:
+        # The search saw only the variant's precision. Its own config.json has the last word.
+        variant = launch.apply([model])
+        real = gather(variant, recipe, target._replace(model_config=None))
+        tuning = tune(evaluate(variant, real), freedom)
+        if not real.can_size_model or tuning.evaluation.errors:
+            tuning = tune(replace(source, scenario=replace(source.scenario, variants={})), freedom)
+    return tuning.evaluation, [*_remarks(tuning.evaluation, recipe), *tuning.suggestions]
+
+
+def _remarks(evaluation: Evaluation, recipe: Recipe) -> Iterator[str]:
+    scenario = evaluation.scenario
+    if scenario.platform not in TUNED_PLATFORMS:
+        yield f"{recipe.hardware or scenario.gpus[0].name} recipes convert unchanged, not tuned."
+    if not (scenario.has_target or scenario.model_gap):
+        yield f"With no target, nothing was tuned or predicted. Add {TARGET_OPTIONS}."
+    elif gap := evaluation.gap:
+        yield f"The fit is unverified. {gap.cause}. {gap.next_step}".strip()
+    elif evaluation.unmodelled:
+        yield f"The fit leaves out: {'; '.join(evaluation.unmodelled)}."
+    if evaluation.estimate and not scenario.workload.has_load:
+        users = " or ".join(str(load.concurrency) for load in judged_loads(scenario))
+        yield f"With no --concurrency or --target-qps, it is tuned for {users} users."
+    if scenario.has_target and scenario.platform in TUNED_PLATFORMS and len(recipe.servers) == 1:
+        present, used = device_count(evaluation), local_ranks(evaluation.launch)
+        if used < present:
+            kind = "NUMA nodes" if scenario.cpu_host else "GPUs"
+            yield f"{present - used} of the {present} {kind} stay idle."

@@ -1,0 +1,205 @@
+"""Which hardware, and how much of it, serves a workload."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from vllm_tune.commands.deployments import command_words
+from vllm_tune.commands.gather import gather
+from vllm_tune.commands.inputs import Inputs
+from vllm_tune.commands.option import assignments, group, several, switch
+from vllm_tune.commands.options import DeploymentOptions, SourceOptions, target, tuning
+from vllm_tune.commands.planning import check_release
+from vllm_tune.commands.translate import Overrides, before_policies, translate
+from vllm_tune.engine.speed.performance import Performance
+from vllm_tune.errors import CannotEstimateError, CannotRunError, UsageError
+from vllm_tune.hardware.accelerators import parse_gpu_option, whole_device_ids
+from vllm_tune.hardware.processors import parse_cpu_option, server_names
+from vllm_tune.rules.evaluation import evaluate
+from vllm_tune.search.objective import Merit
+from vllm_tune.search.sizing import RuledOut, Sizing, smallest
+from vllm_tune.search.tune import Freedom
+from vllm_tune.settings.launch import Origin, show
+from vllm_tune.settings.ranks import Layout, spans_machines
+
+GPUS_PER_SERVER = 8
+NAMES_HELP = "only these; repeat it, or separate them by commas"
+
+
+# fmt: off
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class SizeOptions(SourceOptions):
+    gpu: str | Sequence[str] = target(  # type: ignore[assignment]
+        "NAME[:COUNT]", f"{NAMES_HELP}. COUNT is the most in a server (default: 8)", several, ())
+    cpu: str | Sequence[str] = target("NAME[:CORES]", NAMES_HELP, several, ())  # type: ignore[assignment]
+    price: Mapping[str, Any] = group("ranking")(
+        "NAME=PER_HOUR", "what one GPU, or one CPU server, costs; ranks by cost", assignments)
+    allow_lossy: bool = tuning("", "use changes that can alter the model's output", switch, False)
+# fmt: on
+
+
+class Offer(NamedTuple):
+    hardware: str
+    # GPUs, or CPU servers, in all.
+    count: int
+    servers: int
+    # Of each server.
+    layout: Layout
+    # Copies of the model in all: servers times DP.
+    replicas: int
+    # Rates and counts are those of the whole deployment.
+    performance: Performance
+    # The tightest objective over its predicted p99; None without objectives.
+    headroom: float | None
+    cost_per_hour: float | None
+    cost_per_million_tokens: float | None
+    unmodelled: tuple[str, ...]
+    convert: tuple[str, ...]
+
+
+class Sizes(NamedTuple):
+    # Best first: by cost where a price was given, then by count.
+    options: tuple[Offer, ...]
+    # By hardware, why none of it will do.
+    ruled_out: Mapping[str, str]
+    notes: tuple[str, ...]
+
+
+class Kind(NamedTuple):
+    name: str
+    is_gpu: bool
+    most: int = 1
+
+    def as_target(self, gpus: int) -> dict[str, Any]:
+        return {"gpu": f"{self.name}:{gpus}", "memory": None} if self.is_gpu else {"cpu": self.name}
+
+
+def size(options: SizeOptions, inputs: Inputs | None = None) -> Sizes:
+    """List the smallest deployment of each kind of hardware that meets the objectives."""
+    if options.detect_hardware or options.host_file:
+        raise UsageError("size chooses among named hardware", "For one host, use `convert`.")
+    inputs, prices = inputs or Inputs(), dict(_prices(options.price))
+    offers, ruled_out, notes = [], {}, dict[str, None]()
+    for kind in _kinds(options):
+        given = {option.field: value for option, value in options.given()}
+        kept = {k: v for k, v in given.items() if k not in ("gpu", "cpu", "price")}
+        whole = DeploymentOptions(**kept | kind.as_target(kind.most))
+        try:
+            found = _smallest(whole, inputs, notes)
+        except CannotRunError as error:
+            found = RuledOut(error.cause)
+        if isinstance(found, RuledOut):
+            ruled_out[kind.name] = found.reason
+        else:
+            offers.append(_offer(kind, found, whole, prices))
+    if not offers:
+        listed = "".join(f"\n  {name}: {why}" for name, why in ruled_out.items())
+        error = CannotRunError(
+            f"nothing meets this{listed}", "Relax the objectives.", "no-hardware"
+        )
+        error.partial_result = {"options": [], "ruled_out": ruled_out}
+        raise error
+    offers.sort(
+        key=lambda o: (
+            o.cost_per_hour or math.inf,
+            o.count,
+            -(o.headroom or o.performance.output_tokens_per_s),
+        )
+    )
+    return Sizes(tuple(offers), ruled_out, tuple(notes))
+
+
+def _kinds(options: SizeOptions) -> list[Kind]:
+    gpus, cpus = (
+        [n for text in several(names) for n in text.split(",") if n.strip()]
+        for names in (options.gpu, options.cpu)
+    )
+    if not (gpus or cpus):
+        gpus, cpus = whole_device_ids(), server_names()
+    kinds = []
+    for text in gpus:
+        devices = parse_gpu_option(text)
+        is_alone = devices[0].is_mig or devices[0].unified_memory
+        most = len(devices) if ":" in text or is_alone else GPUS_PER_SERVER
+        kinds.append(Kind(devices[0].id, is_gpu=True, most=most))
+    return list(
+        dict.fromkeys([*kinds, *(Kind(text.strip().lower(), is_gpu=False) for text in cpus)])
+    )
+
+
+def _prices(given: Mapping[str, str]) -> Iterator[tuple[str, float]]:
+    for name, text in given.items():
+        try:
+            price = float(text.lstrip("$"))
+        except ValueError:
+            price = math.nan
+        if not 0 < price < 1e9:
+            raise UsageError(
+                f"--price {name}: expected a positive number", "Write it like h100=2.5."
+            )
+        try:
+            yield parse_gpu_option(name)[0].id, price
+        except UsageError:
+            parse_cpu_option(name)
+            yield name.lower(), price
+
+
+def _smallest(
+    options: DeploymentOptions, inputs: Inputs, notes: dict[str, None]
+) -> Sizing | RuledOut:
+    target = inputs.target(options)
+    recipe = inputs.recipe(options, target)
+    list(check_release(recipe, target.table))
+    launch = before_policies(
+        translate(recipe.servers[0], Overrides.of(options), target.table), target.table
+    )
+    if len(recipe.servers) > 1 or spans_machines(launch):
+        raise UsageError("size plans whole servers", "Give a model, or a single-node recipe.")
+    scenario = gather(launch, recipe, target)
+    if gap := scenario.model_gap:
+        raise CannotEstimateError(f"cannot size {gap.cause}", gap.next_step, "cannot-estimate")
+    if not scenario.workload.has_load:
+        notes["With no --concurrency or --target-qps, this is for one user."] = None
+        scenario = dataclasses.replace(scenario, workload=scenario.workload._replace(concurrency=1))
+    return smallest(evaluate(launch, scenario), Freedom(lossy=options.allow_lossy))
+
+
+def _offer(
+    kind: Kind, sizing: Sizing, options: DeploymentOptions, prices: Mapping[str, float]
+) -> Offer:
+    evaluation, servers = sizing.server.evaluation, sizing.servers
+    each, layout = Merit(evaluation).performances[0], evaluation.effective.layout
+    totals = ("output_tokens_per_s", "requests_per_s", "running", "waiting")
+    whole = each._replace(**{name: servers * getattr(each, name) for name in totals})
+    price = prices.get(kind.name)
+    cost = price and price * sizing.count
+    return Offer(
+        hardware=kind.name,
+        count=sizing.count,
+        servers=servers,
+        layout=layout,
+        replicas=servers * layout.dp,
+        performance=whole,
+        headroom=each.headroom,
+        cost_per_hour=cost,
+        cost_per_million_tokens=cost and cost / 3600 / whole.output_tokens_per_s * 1e6,
+        unmodelled=evaluation.unmodelled,
+        convert=tuple(command_words(_writing(kind, sizing, options), Path(os.curdir))),
+    )
+
+
+def _writing(kind: Kind, sizing: Sizing, options: DeploymentOptions) -> DeploymentOptions:
+    """The choices are spelt out, so that `convert` starts from what was sized."""
+    server = sizing.server
+    chosen = [s for s in server.chosen.launch.decisions.values() if s.origin is Origin.POLICY]
+    flags = {s.key: show(s.value) for s in chosen if s.value is not None and not s.is_variable}
+    return dataclasses.replace(
+        options,
+        **kind.as_target(len(server.source.scenario.gpus)),
+        set={**options.set, **flags},
+        unset=(*options.unset, *(setting.key for setting in chosen if setting.value is None)),
+        replicas=sizing.servers,
+    )

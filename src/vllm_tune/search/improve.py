@@ -1,0 +1,153 @@
+"""Turn one knob at a time, while that gains more than the model's error."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from vllm_tune.engine.speed.performance import Limit
+from vllm_tune.search.candidate import Candidate, wanted_context
+from vllm_tune.search.knobs import Knob, is_open
+from vllm_tune.search.objective import AMPLE_ROOM, NOISE, SAFE_ROOM, Merit, mean_gain
+from vllm_tune.settings.launch import Change
+
+# One knob's best value can depend on a later one's.
+ROUNDS = 2
+# Of many layouts, these few of the fastest by closed form are simulated.
+SHORTLIST = 3
+
+
+class Move(NamedTuple):
+    change: Change
+    candidate: Candidate
+    merit: Merit
+
+
+class Improver:
+    def __init__(self, start: Candidate, allow_lossy: bool) -> None:
+        self.start = start
+        self.allow_lossy = allow_lossy
+        self.least_context = min(start.context, wanted_context(start.source))
+        self.merits: dict[tuple[Change, ...], Merit] = {}
+
+    def merit(self, candidate: Candidate) -> Merit:
+        if candidate.changes not in self.merits:
+            self.merits[candidate.changes] = Merit(candidate.evaluation)
+        return self.merits[candidate.changes]
+
+    def improve(self, knobs: Sequence[Knob], enough_room: float | None = None) -> Candidate:
+        best, unmoved = self.start, 0
+        for knob in (*knobs,) * ROUNDS:
+            if unmoved == len(knobs) or (enough_room and self.merit(best).room >= enough_room):
+                break
+            if move := self.best_move(best, knob, self.allowed(knob, best)):
+                best, unmoved = _superseding(best, move, self.start), 0
+                self.merits[best.changes] = move.merit
+            unmoved += 1
+        return best
+
+    def allowed(self, knob: Knob, best: Candidate) -> list[Change]:
+        return [c for c in knob.changes(best.evaluation) if self.allow_lossy or not c.is_lossy]
+
+    def best_move(self, best: Candidate, knob: Knob, changes: Sequence[Change]) -> Move | None:
+        held = self.merit(best)
+        if knob.is_protective and held.room >= SAFE_ROOM and not _may_preempt(held):
+            return None
+        leader = None
+        for move in self._worth_simulating(best, knob, changes):
+            if move.merit.beats(held) and not self._loses_a_common_load(move.merit):
+                if not leader or _clearly_ahead(move.merit, leader.merit, held):
+                    leader = move
+                if knob.is_protective and move.merit.room >= SAFE_ROOM:
+                    break
+            if not knob.is_unordered and _is_past_the_peak(
+                move.merit, leader.merit if leader else held
+            ):
+                break
+        return leader
+
+    def _worth_simulating(
+        self, best: Candidate, knob: Knob, changes: Sequence[Change]
+    ) -> Iterator[Move]:
+        held = self.merit(best)
+        moves = self.working(best, changes)
+        if knob.is_unordered and len(changes) > SHORTLIST:
+            moves = _shortlist(list(moves), held)
+        for move in moves:
+            promise = mean_gain(move.merit.rough_gains(held))
+            # Closed forms know nothing of tails or preemptions.
+            if held.room < AMPLE_ROOM or knob.is_protective or promise > 1 + NOISE:
+                yield move
+            elif promise < 1 - NOISE and not knob.is_unordered:
+                return
+
+    def working(self, best: Candidate, changes: Sequence[Change]) -> Iterator[Move]:
+        for change in changes:
+            if is_open(best.evaluation, change):
+                candidate = best.plus(change)
+                merit = self.merit(candidate)
+                is_as_certain = set(candidate.evaluation.unmodelled) <= set(
+                    best.evaluation.unmodelled
+                )
+                if candidate.context >= self.least_context and merit.screens and is_as_certain:
+                    yield Move(change, candidate, merit)
+
+    def _loses_a_common_load(self, merit: Merit) -> bool:
+        """Against the source. One that had to be refitted sets no standard."""
+        is_assumed = len(merit.loaded) > 1 and merit.room >= AMPLE_ROOM
+        return is_assumed and not self.start.changes and merit.loses_to(self.merit(self.start))
+
+    def explained(self, best: Candidate) -> Candidate:
+        """Each change with its predicted effect; one that others made needless is dropped."""
+        for change in best.changes[len(self.start.changes) :]:
+            others = replace(best, changes=tuple(c for c in best.changes if c is not change))
+            merit, without = self.merit(best), self.merit(others)
+            if others.context < self.least_context or not without.screens:
+                reason = change.reason or "the other changes need it"
+            elif merit.beats(without, 1 + NOISE):
+                reason = ": ".join(filter(None, [change.reason, merit.effect(without)]))
+            else:
+                best = others
+                continue
+            told = tuple(c._replace(reason=reason) if c is change else c for c in best.changes)
+            best = replace(best, changes=told)
+            self.merits[told] = merit
+        return best
+
+
+def _superseding(best: Candidate, move: Move, start: Candidate) -> Candidate:
+    keys = {setting.key for setting in move.change.settings}
+    turned = best.changes[len(start.changes) :]
+    kept = (change for change in turned if not {s.key for s in change.settings} <= keys)
+    return replace(best, changes=(*start.changes, *kept, move.change))
+
+
+def _may_preempt(merit: Merit) -> bool:
+    load, screens = merit.evaluation.scenario.workload, merit.screens
+    if not load.has_load or not screens or screens[0].width > 2 * (load.in_flight or 0):
+        return False
+    return merit.performances[0].limit is Limit.CACHE
+
+
+def _shortlist(moves: list[Move], held: Merit) -> Iterator[Move]:
+    """The fastest under load and, where an objective is at stake, the quickest when idle."""
+    chosen = sorted(moves, key=lambda move: -mean_gain(move.merit.rough_gains(held)))
+    if len(held.loaded) > 1:
+        chosen.sort(key=lambda move: min(move.merit.rough_gains(held)) < 1 - NOISE)
+    chosen = chosen[:SHORTLIST]
+    if moves and held.room < AMPLE_ROOM:
+        idle = {id(move): move.merit.screens[0] for move in moves if move.merit.screens}
+        chosen.append(min(moves, key=lambda move: idle[id(move)].prompt_ms))
+        chosen.append(min(moves, key=lambda move: idle[id(move)].decode_ms(1)))
+    # In the knob's own order, so that the simpler of two equals wins.
+    return (move for move in moves if any(move is other for other in chosen))
+
+
+def _clearly_ahead(merit: Merit, leader: Merit, held: Merit) -> bool:
+    (safety, worth), (leaders_safety, leaders_worth) = merit.rank(held), leader.rank(held)
+    return (safety, worth) > (leaders_safety, leaders_worth * (1 + NOISE))
+
+
+def _is_past_the_peak(merit: Merit, peak: Merit) -> bool:
+    if merit.room < (1 - NOISE) * peak.room:
+        return True
+    return peak.room >= SAFE_ROOM and merit.room <= peak.room and merit.loses_to(peak)

@@ -1,0 +1,152 @@
+"""What makes one launch better than another."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from vllm_tune.engine.scenario import Scenario
+from vllm_tune.engine.speed.performance import Performance
+from vllm_tune.engine.speed.screen import Screen, screen
+from vllm_tune.errors import CannotEstimateError
+from vllm_tune.rules.evaluation import Evaluation
+from vllm_tune.rules.speed import LATENCY_NAMES
+from vllm_tune.units import figure
+from vllm_tune.workload import Workload
+
+# Objective over p99. Below the first, throughput is given up for room; above the second, no
+# more room is sought.
+SAFE_ROOM, AMPLE_ROOM = 1.2, 2.0
+# Two real runs of one config differ by about this much.
+NOISE = 0.03
+CHAT_TURN = {"input_tokens": 32, "output_tokens": 64}
+ORDINARY_USERS, BUSY_GPU_USERS = 32, 512
+
+
+def judged_loads(scenario: Scenario) -> tuple[Workload, ...]:
+    """The stated load. Without one, several common ones, none of which may lose."""
+    workload = scenario.workload
+    if workload.has_load:
+        return (workload,)
+    alone = workload._replace(concurrency=1)
+    if not workload:
+        alone = alone._replace(**CHAT_TURN)
+    relaxed = workload._replace(ttft_sla_ms=None, tpot_sla_ms=None, itl_sla_ms=None)
+    crowds = (ORDINARY_USERS, BUSY_GPU_USERS) if scenario.on_gpus else (ORDINARY_USERS,)
+    return alone, *(relaxed._replace(concurrency=users) for users in crowds)
+
+
+@dataclass(frozen=True)
+class Merit:
+    """A launch under each judged load. The first load carries the objectives."""
+
+    evaluation: Evaluation
+
+    @cached_property
+    def loaded(self) -> list[Evaluation]:
+        return [self.evaluation.under(load) for load in judged_loads(self.evaluation.scenario)]
+
+    @cached_property
+    def screens(self) -> list[Screen] | None:
+        """None where there is no figure, and then nothing below has one."""
+        if not (found := self.evaluation.estimate):
+            return None
+        try:
+            return [screen(each.launch, each.scenario, found) for each in self.loaded]
+        except CannotEstimateError:
+            return None
+
+    @cached_property
+    def performances(self) -> list[Performance]:
+        return [each.performance for each in self.loaded if each.performance]
+
+    @property
+    def least_gain(self) -> float:
+        """A smaller predicted gain is within the model's error."""
+        return 1 + max(self.performances[0].typical_error, NOISE)
+
+    @cached_property
+    def room(self) -> float:
+        """The tightest objective over its p99, or the share of the rate that is kept up."""
+        workload = self.evaluation.scenario.workload
+        if not (workload.objectives or workload.target_qps):
+            return AMPLE_ROOM
+        first = self.performances[0]
+        room = min(first.headroom or AMPLE_ROOM, AMPLE_ROOM)
+        if first.sustained is False and workload.target_qps:
+            return min(room, first.requests_per_s / workload.target_qps, 1 - NOISE)
+        return room
+
+    @cached_property
+    def speeds(self) -> list[float]:
+        """At a rate that is kept up, throughput is given, so shorter replies count instead."""
+        return [1 / _reply_ms(p) if p.sustained else p.requests_per_s for p in self.performances]
+
+    def speed_gains(self, other: "Merit") -> list[float]:
+        if self.performances[0].sustained != other.performances[0].sustained:
+            return [1.0]  # room tells these apart
+        return [own / theirs for own, theirs in zip(self.speeds, other.speeds, strict=True)]
+
+    def rough_gains(self, other: "Merit") -> list[float]:
+        """From closed forms, at a hundredth of a simulation's cost."""
+        gains = []
+        for each, own, theirs in zip(
+            self.loaded, self.screens or (), other.screens or (), strict=True
+        ):
+            load = each.scenario.workload
+            crowds = [load.concurrency or load.requests or math.inf]
+            crowds += [theirs.in_flight(load.target_qps)] if load.target_qps else []
+            gains.append(
+                max(own.requests_per_s_at(n) / theirs.requests_per_s_at(n) for n in crowds)
+            )
+        return gains
+
+    def loses_to(self, other: "Merit") -> bool:
+        return min(self.speed_gains(other)) < 1 - NOISE
+
+    def beats(self, other: "Merit", least_gain: float | None = None) -> bool:
+        least_gain = least_gain or other.least_gain
+        if self.room > other.room * least_gain or other.room < 1 <= self.room:
+            rates = (merit.performances[0].requests_per_s for merit in (self, other))
+            return other.room < SAFE_ROOM or next(rates) >= (1 - NOISE) * next(rates)
+        keeps_room = self.room >= (1 - NOISE) * other.room and not self.room < 1 <= other.room
+        return keeps_room and mean_gain(self.speed_gains(other)) > least_gain
+
+    def rank(self, other: "Merit") -> tuple[float, float]:
+        """Orders those that beat `other`."""
+        return min(self.room, SAFE_ROOM), self.room * mean_gain(self.speed_gains(other))
+
+    def effect(self, before: "Merit") -> str:
+        """The figure that gains the most, such as `predicted p99 gap 210 → 83 ms`."""
+        old, new = before.performances[0], self.performances[0]
+        if self.room > before.room and old.objectives and old.sustained is not False:
+            name = min(
+                old.objectives, key=lambda n: old.objectives[n] / (old.latency(n).p99 or 1e-9)
+            )
+            return _arrow(
+                f"p99 {LATENCY_NAMES[name]}", old.latency(name).p99, new.latency(name).p99, "ms"
+            )
+        if old.sustained and new.sustained:
+            return _arrow("mean reply", _reply_ms(old), _reply_ms(new), "ms")
+        gains = self.speed_gains(before)
+        index = gains.index(max(gains))
+        old, new = before.performances[index], self.performances[index]
+        users = self.loaded[index].scenario.workload.concurrency
+        assumed = "" if len(self.loaded) == 1 else f" for {users} user{'s' if users != 1 else ''}"
+        if old.tpot_ms.mean:
+            return (
+                _arrow("", old.output_tokens_per_s, new.output_tokens_per_s, "tokens/s") + assumed
+            )
+        return _arrow("", old.requests_per_s, new.requests_per_s, "requests/s") + assumed
+
+
+def mean_gain(gains: list[float]) -> float:
+    return float(math.prod(gains) ** (1 / len(gains)))
+
+
+def _reply_ms(performance: Performance) -> float:
+    tokens = performance.output_tokens_per_s / performance.requests_per_s
+    return performance.ttft_ms.mean + (tokens - 1) * performance.tpot_ms.mean
+
+
+def _arrow(name: str, before: float, after: float, unit: str) -> str:
+    return " ".join(filter(None, ["predicted", name, figure(before), "→", figure(after), unit]))

@@ -1,0 +1,209 @@
+"""The smallest deployment of one kind of hardware that serves a workload."""
+
+import bisect
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from vllm_tune.engine.speed.performance import Limit
+from vllm_tune.engine.speed.screen import Screen
+from vllm_tune.rules.evaluation import Evaluation
+from vllm_tune.rules.speed import LATENCY_NAMES, is_queueing
+from vllm_tune.search.candidate import Candidate
+from vllm_tune.search.fit import fit
+from vllm_tune.search.improve import Improver
+from vllm_tune.search.knobs import LAYOUT
+from vllm_tune.search.layouts import EP, is_allowed, layout_change, replica_layouts
+from vllm_tune.search.objective import Merit
+from vllm_tune.search.tune import Freedom
+from vllm_tune.settings.launch import Change
+from vllm_tune.settings.ranks import Layout
+from vllm_tune.units import ceil_div, figure
+from vllm_tune.workload import Workload
+
+MOST_REPLICAS = 4096
+# Past this many replicas, the fewest is found to within this share.
+PRECISION = 0.05
+
+
+class Sizing(NamedTuple):
+    # One server, under its share of the load.
+    server: Candidate
+    servers: int
+
+    @property
+    def count(self) -> int:
+        """GPUs, or CPU servers."""
+        return self.servers * max(len(self.server.source.scenario.gpus), 1)
+
+
+class RuledOut(NamedTuple):
+    reason: str
+
+
+class Shape(NamedTuple):
+    """One replica: some GPUs, or a whole CPU server."""
+
+    replica: Candidate
+    devices: int
+    # By closed forms, which know nothing of bursts and so are hopeful.
+    least_replicas: int
+
+
+def smallest(source: Evaluation, freedom: Freedom) -> Sizing | RuledOut:
+    """The source's target is the largest server that may be used."""
+    found = list(_shapes(source, freedom))
+    shapes = [shape for shape in found if isinstance(shape, Shape)]
+    best = None
+    for shape in sorted(shapes, key=lambda shape: shape.devices * shape.least_replicas):
+        # A rival must be clearly smaller, as its closed form is hopeful too.
+        most = int(best.count * (1 - PRECISION) - 1e-9) // shape.devices if best else MOST_REPLICAS
+        if shape.least_replicas <= most:
+            best = _Replicas(source, shape, freedom).fewest(most) or best
+    if best or shapes:
+        return best or RuledOut("no number of them is predicted to meet the objectives")
+    return next(
+        (r for r in reversed(found) if isinstance(r, RuledOut)), RuledOut("it does not fit")
+    )
+
+
+def _narrowed(source: Evaluation, gpus: int, workload: Workload) -> Evaluation:
+    scenario = replace(source.scenario, gpus=source.scenario.gpus[:gpus], workload=workload)
+    return replace(source, scenario=scenario)
+
+
+def _shapes(source: Evaluation, freedom: Freedom) -> Iterator[Shape | RuledOut]:
+    """Wider and wider replicas, while one of them alone could still be the smallest deployment."""
+    scenario, least = source.scenario, math.inf
+    for devices, replica in _replicas(source, freedom):
+        if devices > least * 2:
+            return
+        if not replica.context:
+            yield RuledOut(replica.evaluation.errors[0].message)
+        elif not (screens := Merit(replica.evaluation).screens):
+            yield RuledOut("we have no figure for its speed")
+        elif isinstance(count := _least_replicas(screens[0], scenario.workload), RuledOut):
+            yield count
+        else:
+            least = min(least, devices * count)
+            yield Shape(replica, devices, count)
+
+
+def _replicas(source: Evaluation, freedom: Freedom) -> Iterator[tuple[int, Candidate]]:
+    scenario = source.scenario
+    if not scenario.gpus:
+        yield 1, _cpu_server(source, freedom)
+        return
+    for layout, change in replica_layouts(source, len(scenario.gpus)):
+        if layout.ranks * scenario.gpus[0].memory_bytes > scenario.least_weights_bytes:
+            yield (
+                layout.ranks,
+                Candidate(_narrowed(source, layout.ranks, scenario.workload), (change,)),
+            )
+
+
+def _cpu_server(source: Evaluation, freedom: Freedom) -> Candidate:
+    """With the dtype and layout that closed forms favour, among those quick enough when idle."""
+    best, workload = fit(source, freedom.layout), source.scenario.workload
+    improver = Improver(best, freedom.lossy)
+    for knob in freedom.knobs if best.context and improver.merit(best).screens else ():
+        if knob is LAYOUT or knob.lifts is Limit.COMPUTE:
+            moves = improver.working(best, improver.allowed(knob, best))
+            options = [best, *(move.candidate for move in moves)]
+            best = min(options, key=lambda option: _hopeful_count(improver.merit(option), workload))
+    return best
+
+
+def _hopeful_count(merit: Merit, workload: Workload) -> tuple[float, float]:
+    assert merit.screens
+    count = _least_replicas(merit.screens[0], workload)
+    return count if isinstance(count, int) else math.inf, merit.screens[0].decode_ms(1)
+
+
+def _least_replicas(screen: Screen, workload: Workload) -> int | RuledOut:
+    idle = {"ttft": screen.prompt_ms, "tpot": screen.decode_ms(1), "itl": screen.decode_ms(1)}
+    for name, objective in workload.objectives.items():
+        if idle[name] > objective:
+            return RuledOut(f"even when idle, its {LATENCY_NAMES[name]} is {figure(idle[name])} ms")
+    gap_ms = min(workload.tpot_sla_ms or math.inf, workload.itl_sla_ms or math.inf)
+    tokens = screen.replica.output_tokens
+
+    def is_too_many(users: int) -> bool:
+        reply_ms = 1e3 * users / screen.requests_per_s_at(users)
+        allowed_ms = (workload.ttft_sla_ms or math.inf) + tokens * gap_ms
+        return screen.decode_ms(users) > gap_ms or reply_ms > allowed_ms
+
+    # A search may widen the batch, but not the cache.
+    users = max(bisect.bisect(range(1, int(screen.width) + 1), False, key=is_too_many), 1)
+    if workload.target_qps:
+        return min(math.ceil(workload.target_qps / screen.requests_per_s_at(users)), MOST_REPLICAS)
+    return min(ceil_div(workload.concurrency or 1, users), MOST_REPLICAS)
+
+
+class _Replicas:
+    """Simulates numbers of one shape. The knobs that helped at one number carry to the next."""
+
+    def __init__(self, source: Evaluation, shape: Shape, freedom: Freedom) -> None:
+        self.source, self.shape = source, shape
+        self.knobs = [
+            knob for knob in freedom.knobs if knob is not LAYOUT and not knob.is_protective
+        ]
+        self.allow_lossy = freedom.lossy
+        self.turned: tuple[Change, ...] = ()
+
+    def fewest(self, most: int) -> Sizing | None:
+        """Up by as much as each try fell short, and then down by halves."""
+        too_few, count, best = self.shape.least_replicas - 1, self.shape.least_replicas, None
+        workload = self.source.scenario.workload
+        most = min(most, workload.concurrency or (most if workload.target_qps else 1))
+        while not best:
+            sizing, room = self._try(count)
+            if room >= 1:
+                best = sizing
+            elif count >= most:
+                return None
+            else:
+                too_few, count = count, min(max(count + 1, round(count / max(room, 0.25))), most)
+        while count - too_few > max(1, PRECISION * count):
+            sizing, room = self._try(middle := (too_few + count) // 2)
+            too_few, count, best = (too_few, middle, sizing) if room >= 1 else (middle, count, best)
+        return best
+
+    def _try(self, replicas: int) -> tuple[Sizing, float]:
+        sizing = self._deployed(replicas)
+        server = sizing.server
+        if not server.context or not Merit(server.evaluation).screens:
+            return sizing, 0
+        improver = Improver(server, self.allow_lossy)
+        if _room(merit := improver.merit(server)) < 1:
+            found = merit.performances[0]
+            is_uneven = bool({"itl", "tpot"}.intersection(found.missed))
+            knobs = [
+                k for k in self.knobs if k.lifts is found.limit or (is_uneven and k.evens_steps)
+            ]
+            server = improver.improve(knobs, enough_room=1)
+            self.turned += server.changes[len(sizing.server.changes) :]
+        return sizing._replace(server=server), _room(improver.merit(server))
+
+    def _deployed(self, replicas: int) -> Sizing:
+        """On as few servers as hold them, evenly."""
+        source, (replica, devices, _) = self.source, self.shape
+        each = len(source.scenario.gpus) // devices
+        layout = Layout.of(replica.chosen.launch)
+        for dp in range(min(each, replicas), 1, -1):
+            servers = ceil_div(replicas, dp)
+            server = _narrowed(source, devices * dp, source.scenario.workload.divided_by(servers))
+            change = layout_change(server, layout._replace(dp=dp), replica.chosen.launch.switch(EP))
+            if servers * dp <= replicas * (1 + PRECISION) and is_allowed(server, change):
+                return Sizing(Candidate(server, (change, *self.turned)), servers)
+        server = _narrowed(source, devices, source.scenario.workload.divided_by(replicas))
+        return Sizing(Candidate(server, (*replica.changes, *self.turned)), replicas)
+
+
+def _room(merit: Merit) -> float:
+    """With no objective for the first token, users who only queue are still not served."""
+    found = merit.performances[0]
+    if "ttft" not in found.objectives and is_queueing(found):
+        return min(merit.room, found.running / (found.running + found.waiting))
+    return merit.room
