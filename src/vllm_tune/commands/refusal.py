@@ -1,12 +1,21 @@
 """The error for a launch that cannot run, or cannot meet its objectives, with what would do."""
 
+from dataclasses import replace
+
+from vllm_tune.commands.translate import before_policies
 from vllm_tune.errors import CannotEstimateError, CannotRunError, TuneError
+from vllm_tune.hardware.accelerators import parse_gpu_option, whole_device_ids
+from vllm_tune.hardware.host import Accelerator
 from vllm_tune.rules.evaluation import Evaluation
 from vllm_tune.rules.finding import errors
 from vllm_tune.search.fixes import advised
+from vllm_tune.search.sizing import GPUS_PER_SERVER, Sizing, smallest
+from vllm_tune.search.tune import Freedom
+from vllm_tune.settings.launch import Change
 from vllm_tune.settings.ranks import TP
 
 MOST_SHOWN = 6
+SEE_SIZE = "`vllm-tune size` compares all hardware."
 
 
 def refusal(evaluation: Evaluation, title: str) -> TuneError:
@@ -23,5 +32,31 @@ def refusal(evaluation: Evaluation, title: str) -> TuneError:
             cause = f"{title}: the weights need more ranks than {evaluation.effective.layout} has"
             return CannotEstimateError(cause, f"{unknown} Or --set {TP}=N.", "cannot-estimate")
         rest += f"\n{unknown}"
+    if not evaluation.errors:  # it starts, and is too slow
+        cause = "; ".join(problem.message for problem in problems)
+        return CannotRunError(f"{title}: at best {cause}", _what_would_do(evaluation), first.code)
     kind = TuneError if invalid else CannotRunError
     return kind(f"{title}: {first.message}", first.fix + rest, first.code)
+
+
+def _what_would_do(evaluation: Evaluation) -> str:
+    """The fewest of the target's own GPUs, else of any of that vendor's."""
+    scenario = evaluation.scenario
+    source = replace(evaluation, launch=before_policies(evaluation.launch, scenario.release))
+    own: list[tuple[Accelerator, ...]] = [scenario.gpus[:1] * GPUS_PER_SERVER]
+    named = (parse_gpu_option(name) for name in whole_device_ids() if scenario.gpus)
+    others = [gpus * GPUS_PER_SERVER for gpus in named if gpus[0].platform == scenario.platform]
+    for kinds in (own, others):
+        tried = (replace(source, scenario=replace(scenario, gpus=gpus)) for gpus in kinds)
+        sizings = [
+            found for each in tried if isinstance(found := smallest(each, Freedom()), Sizing)
+        ]
+        if best := min(sizings, key=lambda sizing: sizing.units, default=None):
+            gpus = best.server.source.scenario.gpus
+            words = [f"--gpu {gpus[0].id or gpus[0].name}:{len(gpus)}"] if gpus else []
+            words += [f"--replicas {best.servers}"] if best.servers > 1 else []
+            chosen = Change(tuple(s for change in best.server.changes for s in change.settings))
+            words.append(chosen.applied_to(source.launch).options())
+            return f"{' '.join(words).strip()} is predicted to meet it. {SEE_SIZE}"
+    kind = "this vendor's GPUs" if scenario.gpus else "such hosts"
+    return f"No number of {kind} is predicted to meet it, so relax it. {SEE_SIZE}"

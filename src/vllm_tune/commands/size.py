@@ -20,12 +20,11 @@ from vllm_tune.hardware.accelerators import parse_gpu_option, whole_device_ids
 from vllm_tune.hardware.processors import parse_cpu_option, server_names
 from vllm_tune.rules.evaluation import evaluate
 from vllm_tune.search.objective import Merit
-from vllm_tune.search.sizing import RuledOut, Sizing, smallest
+from vllm_tune.search.sizing import GPUS_PER_SERVER, RuledOut, Sizing, smallest
 from vllm_tune.search.tune import Freedom
 from vllm_tune.settings.launch import Origin, show
 from vllm_tune.settings.ranks import Layout, spans_machines
 
-GPUS_PER_SERVER = 8
 NAMES_HELP = "only these; repeat it, or separate them by commas"
 
 
@@ -41,7 +40,8 @@ class SizeOptions(SourceOptions):
 # fmt: on
 
 
-class Offer(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Offer:
     hardware: str
     # GPUs, or CPU servers, in all.
     count: int
@@ -97,11 +97,11 @@ def size(options: SizeOptions, inputs: Inputs | None = None) -> Sizes:
             offers.append(_offer(kind, found, whole, prices))
     if not offers:
         listed = "".join(f"\n  {name}: {why}" for name, why in ruled_out.items())
-        error = CannotRunError(
+        refusal = CannotRunError(
             f"nothing meets this{listed}", "Relax the objectives.", "no-hardware"
         )
-        error.partial_result = {"options": [], "ruled_out": ruled_out}
-        raise error
+        refusal.partial_result = {"options": [], "ruled_out": ruled_out}
+        raise refusal
     offers.sort(
         key=lambda o: (
             o.cost_per_hour or math.inf,
@@ -175,10 +175,10 @@ def _offer(
     totals = ("output_tokens_per_s", "requests_per_s", "running", "waiting")
     whole = each._replace(**{name: servers * getattr(each, name) for name in totals})
     price = prices.get(kind.name)
-    cost = price and price * sizing.count
+    cost = price and price * sizing.units
     return Offer(
         hardware=kind.name,
-        count=sizing.count,
+        count=sizing.units,
         servers=servers,
         layout=layout,
         replicas=servers * layout.dp,

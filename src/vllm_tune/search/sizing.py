@@ -22,7 +22,7 @@ from vllm_tune.settings.ranks import Layout
 from vllm_tune.units import ceil_div, figure
 from vllm_tune.workload import Workload
 
-MOST_REPLICAS = 4096
+GPUS_PER_SERVER, MOST_REPLICAS = 8, 4096
 # Past this many replicas, the fewest is found to within this share.
 PRECISION = 0.05
 
@@ -33,7 +33,7 @@ class Sizing(NamedTuple):
     servers: int
 
     @property
-    def count(self) -> int:
+    def units(self) -> int:
         """GPUs, or CPU servers."""
         return self.servers * max(len(self.server.source.scenario.gpus), 1)
 
@@ -58,7 +58,7 @@ def smallest(source: Evaluation, freedom: Freedom) -> Sizing | RuledOut:
     best = None
     for shape in sorted(shapes, key=lambda shape: shape.devices * shape.least_replicas):
         # A rival must be clearly smaller, as its closed form is hopeful too.
-        most = int(best.count * (1 - PRECISION) - 1e-9) // shape.devices if best else MOST_REPLICAS
+        most = int(best.units * (1 - PRECISION) - 1e-9) // shape.devices if best else MOST_REPLICAS
         if shape.least_replicas <= most:
             best = _Replicas(source, shape, freedom).fewest(most) or best
     if best or shapes:

@@ -9,10 +9,9 @@ from typing import NamedTuple
 import yaml
 
 from vllm_tune.engine.defaults import DEFAULT_FRACTION
-from vllm_tune.engine.remedies import round_lengths
 from vllm_tune.measure.doctor.log import Start
 from vllm_tune.settings.launch import Change, Setting, Value, variable
-from vllm_tune.units import power_of_two_above
+from vllm_tune.units import power_of_two_above, round_lengths
 
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 # What a logged maximum is cut by, so that the next start has room to differ.
