@@ -40,7 +40,9 @@ def mixed(root: Path, files: int) -> None:
 
 
 def silenced(root: Path, comments: int) -> None:
-    lines = (f"export VLLM_NO_{n}=1  # vllm-tune: ignore unknown-variable\n" for n in range(comments))
+    lines = (
+        f"export VLLM_NO_{n}=1  # vllm-tune: ignore unknown-variable\n" for n in range(comments)
+    )
     (root / "config.yml").write_text(CONFIG)
     (root / "env.sh").write_text("".join(lines))
 
@@ -59,6 +61,8 @@ for make, sizes in ((mixed, (5000, 20000)), (silenced, (400, 1600))):
     for size in sizes:
         with tempfile.TemporaryDirectory() as name:
             make(Path(name), size)
-            results[f"{make.__name__} {size}"] = round(min(cpu_seconds(Path(name)) for _ in range(RUNS)), 2)
+            results[f"{make.__name__} {size}"] = round(
+                min(cpu_seconds(Path(name)) for _ in range(RUNS)), 2
+            )
 print(results)
 save("repository", results)

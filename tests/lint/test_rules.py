@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from families import FAMILIES
-from support import HYBRID, LLAMA_70B, host_file, llama, model_folder, pod, write
+from support import HYBRID, LLAMA_70B, host_file, llama, model_folder, pod, rendering, write
 
 from vllm_tune.rules import combinations, command, cpu, files, fit, loading, spelling, stored
 
@@ -66,6 +66,9 @@ CASES = [
     ("invalid-value", f"{TP}: 0", f"{TP}: 1"),
     ("invalid-value", "dtype: bf16", "dtype: bfloat16"),
     ("invalid-value", "$ vllm serve m --enable-chunked-prefill False", "$ vllm serve m"),
+    ("invalid-value", "lora_modules: a=/x b=/y", "lora_modules: [a=/x, b=/y]"),
+    ("invalid-value", "$ vllm serve m ----port 1", "$ vllm serve m --port 1"),
+    ("letter-case", "--port=1: true", "port=1: true"),
     ("unknown-variable", "port: 1 | export VLLM_USE_V1=1", "port: 1 | export VLLM_PORT=2"),
     ("limit-exceeds-limit", "max-num-seqs: 9; max-num-batched-tokens: 8", "max-num-seqs: 9"),
     (
@@ -269,6 +272,16 @@ def test_mismatched_pair(cli):
     assert cli("check . --format json").codes == set()
     shutil.copy("other/env.sh", "env.sh")
     assert cli("check . --format json").codes == {"mismatched-pair"}
+
+
+def test_a_recipes_unread_variable_is_reported_once_and_again_when_a_release_drops_one(cli):
+    env = {"VLLM_ATTENTION_BACKEND": "X", "VLLM_USE_V2_MODEL_RUNNER": "1"}
+    result = cli("convert -o out --vllm-version 0.33.0", write("r.json", rendering(env=env)))
+    assert "attention-backend" in result.err
+    assert cli("check out --format json").codes == set()
+    (finding,) = cli("check out --vllm-version 0.36.0 --format json").json["findings"]
+    assert finding["key"] == "VLLM_USE_V2_MODEL_RUNNER"
+    assert cli("convert r.json --env VLLM_USE_V2_MODEL_RUNNER=0").status == 3
 
 
 def test_every_rule_has_a_case():

@@ -81,7 +81,7 @@ def table(rows: Sequence[Sequence[str]], indent: str = "  ") -> None:
 
 def choose(what: str, choices: Sequence[str], given: str | None = None) -> str:
     """A menu on a terminal; elsewhere, an error that lists the choices."""
-    if not (sys.stdin.isatty() and sys.stderr.isatty()):
+    if not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()):
         return refuse_to_choose(what, choices, given)
     shown = choices
     while True:

@@ -1,6 +1,8 @@
 """The `vllm-tune` command."""
 
 import argparse
+import contextlib
+import errno
 import functools
 import importlib
 import io
@@ -20,7 +22,7 @@ COMMANDS = {
     "recipes": "search, show or mirror the recipe catalogue",
     "detect": "show or save this host's facts",
     "explain": "predict a config's memory, KV capacity and real defaults",
-    "check": "lint configs and their env.sh",
+    "check": "lint every vLLM launch in a repository",
     "doctor": "name a server's binding limit from its log and metrics",
     "sweep": "find a faster config by measuring real servers",
     "completion": "print a shell completion script",
@@ -56,22 +58,40 @@ def build_parser(*loaded: str) -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else argv
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
+    for name in ("stdout", "stderr"):
+        if isinstance(stream := getattr(sys, name), io.TextIOWrapper):
             stream.reconfigure(errors="replace")
+        elif stream is None:  # closed by the caller, who wants none of it
+            setattr(sys, name, io.StringIO())
     args = build_parser(*COMMANDS.keys() & words[:1]).parse_args(words)
     try:
-        status: int = args.run(args)
+        status = _run(args)
         sys.stdout.flush()
         return status
-    except TuneError as error:
-        console.report(error)
-        if getattr(args, "format", None) == "json":
-            described = {"code": error.code, "message": error.cause, "fix": error.next_step}
-            console.print_json({**error.partial_result, "error": described})
-        return error.exit_code
     except KeyboardInterrupt:
         return INTERRUPTED
-    except BrokenPipeError:
+    except OSError as error:
+        if error.filename or error.errno not in (errno.EPIPE, errno.ENOSPC, errno.EBADF):
+            raise
+        # Python flushes once more as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if error.errno != errno.EPIPE:
+            with contextlib.suppress(OSError):
+                cause = f"cannot write the output: {error.strerror}"
+                console.report(TuneError(cause, "Check where it is sent."))
         return 1
+
+
+def _run(args: argparse.Namespace) -> int:
+    try:
+        return int(args.run(args))
+    except UnicodeEncodeError as error:
+        cause = f"{error.object[:200]!a} cannot be written in this locale ({error.encoding})"
+        failure = TuneError(cause, "Set LC_ALL=C.UTF-8.")
+    except TuneError as error:
+        failure = error
+    console.report(failure)
+    if getattr(args, "format", None) == "json":
+        described = {"code": failure.code, "message": failure.cause, "fix": failure.next_step}
+        console.print_json({**failure.partial_result, "error": described})
+    return failure.exit_code

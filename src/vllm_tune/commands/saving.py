@@ -1,6 +1,5 @@
 """Write deployments' files, unless that would lose someone's work."""
 
-import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,7 +7,8 @@ from pathlib import Path
 from vllm_tune.commands.deployments import Deployment
 from vllm_tune.errors import TuneError
 from vllm_tune.formats.compare import Change, compare, options_to_keep
-from vllm_tune.formats.writer import clear_unfinished, locked, write_all
+from vllm_tune.formats.sets import tidy
+from vllm_tune.formats.writer import locked, write_all
 
 LONGEST_DIFF_LINES = 60
 
@@ -32,13 +32,11 @@ def save(
             )
         changes = {c.path: c.new for _, c in pending if removes or c.new is not None}
         write_all({**changes, **also})
-        for folder in {path.parent for d in deployments for path in d.files}:
-            clear_unfinished(folder)
+        touched = {id(d): {path.parent for path in d.files} for d in deployments}
         for deployment, change in pending:
-            if change.new is None and removes and change.path.parent != deployment.folder:
-                clear_unfinished(change.path.parent)
-                with contextlib.suppress(OSError):  # it holds something of the user's
-                    change.path.parent.rmdir()
+            touched[id(deployment)].add(change.path.parent)
+        for deployment in deployments:
+            tidy(deployment.folder, touched[id(deployment)])
     return pending
 
 

@@ -10,6 +10,7 @@ from vllm_tune.errors import TuneError
 from vllm_tune.units import MIB
 
 MAX_BYTES = 16 * MIB
+SMALL_BYTES = 1 << 16
 MAX_DEPTH = 64
 
 
@@ -25,9 +26,12 @@ class WrittenFloat(float):
 
 def read_bytes(path: str | Path) -> bytes:
     """The content of a file, or of standard input for `-`."""
+    if path == "-" and not sys.stdin:
+        raise TuneError("standard input is closed", "Name a file.")
     try:
         with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
-            return file.read(MAX_BYTES + 1)
+            start = file.read(SMALL_BYTES)  # a buffer of the full limit costs more than the read
+            return start + file.read(MAX_BYTES) if len(start) == SMALL_BYTES else start
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
         raise TuneError(f"cannot read {path}: {reason}", "Check the path.") from None

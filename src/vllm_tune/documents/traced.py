@@ -29,16 +29,20 @@ class Traced(str):
     """The methods of `str` give plain text; these keep the offsets."""
 
     offsets: Sequence[int]
-    # The word or value as it was written, with its quotes. By default, its own characters.
-    extent: Span | None
+    _extent: Span | None
 
     def __new__(
         cls, text: str = "", offsets: Sequence[int] | None = None, extent: Span | None = None
     ) -> "Traced":
         self = super().__new__(cls, text)
         self.offsets = (NOWHERE,) * len(text) if offsets is None else offsets
-        self.extent = extent or self.span
+        self._extent = extent
         return self
+
+    @property
+    def extent(self) -> Span | None:
+        """The word or value as it was written, with its quotes. By default, its own characters."""
+        return self._extent or self.span
 
     @property
     def span(self) -> Span | None:

@@ -46,8 +46,15 @@ class Node(NamedTuple):
         pairs = self.node.value if isinstance(self.node, yaml.MappingNode) else ()
         return [(Node(key, self.source), Node(value, self.source)) for key, value in pairs]
 
+    @property
+    def _merges(self) -> bool:
+        pairs = self.node.value if isinstance(self.node, yaml.MappingNode) else ()
+        return any(key.value == "<<" for key, _ in pairs)
+
     def pairs(self) -> list[tuple["Node", "Node"]]:
         """With those that `<<` merges in and the mapping does not set itself."""
+        if not self._merges:
+            return self.own_pairs()
         own = [(key, value) for key, value in self.own_pairs() if key.word != "<<"]
         taken = {key.word for key, _ in own}
         merged: dict[str, tuple[Node, Node]] = {}
@@ -66,8 +73,16 @@ class Node(NamedTuple):
     def get(self, path: str) -> "Node":
         found = self
         for name in filter(None, path.split(".")):
-            found = next((v for k, v in reversed(found.pairs()) if k.word == name), Node())
+            found = found._child(name)
         return found
+
+    def _child(self, name: str) -> "Node":
+        pairs = self.node.value if isinstance(self.node, yaml.MappingNode) else ()
+        for key, value in reversed(pairs):
+            if key.value == name:
+                return Node(value, self.source)
+        merged = self.pairs() if self._merges else ()
+        return next((value for key, value in merged if key.word == name), Node())
 
     def each(self, path: str) -> Iterator["Node"]:
         """As `get`, where `*` stands for every child."""

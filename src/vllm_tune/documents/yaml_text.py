@@ -47,7 +47,14 @@ class Dumper(yaml.CSafeDumper):
     def represent_text(self, text: str) -> yaml.ScalarNode:
         # Quote what YAML 1.2 would read as a number, though PyYAML's 1.1 does not.
         numeric = re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+|0o?\d+|[yYnN]", text)
-        style = '"' if numeric else "|" if text.endswith("\n") and text.strip() else None
+        has_odd_break = re.search("[\x85\u2028\u2029]", text)
+        style = (
+            '"'
+            if numeric or has_odd_break
+            else "|"
+            if text.endswith("\n") and text.strip()
+            else None
+        )
         return self.represent_scalar("tag:yaml.org,2002:str", text, style)
 
 
@@ -57,7 +64,9 @@ Dumper.add_representer(WrittenFloat, lambda dumper, number: dumper.represent_flo
 
 def dump(*documents: object) -> str:
     try:
-        return yaml.dump_all(documents, Dumper=Dumper, sort_keys=False, width=1 << 30)
+        return yaml.dump_all(
+            documents, Dumper=Dumper, sort_keys=False, width=1 << 30, allow_unicode=True
+        )
     except UnicodeEncodeError:
         raise TuneError("a value is not UTF-8 text", "Check the terminal's encoding.") from None
 

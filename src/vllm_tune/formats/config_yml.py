@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 
 from vllm_tune.documents import yaml_text
 from vllm_tune.settings.argv import to_entries
@@ -12,8 +13,9 @@ from vllm_tune.settings.placeholders import names_in, unmark
 
 def comment(text: str) -> str:
     """One comment line. No character in `text` can end it."""
-    printable = text.isprintable()
-    return f"# {text if printable else unmark(text).encode('unicode_escape').decode()}\n"
+    unsafe = "[\0-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufeff\ufffe\uffff]"
+    line = text if text.isprintable() else re.sub(unsafe, lambda m: ascii(m[0])[1:-1], unmark(text))
+    return f"# {line}\n"
 
 
 def explanation(decision: Setting, given: Launch) -> str:

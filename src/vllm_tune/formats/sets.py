@@ -9,7 +9,7 @@ from pathlib import Path
 from vllm_tune.documents.text import read_text
 from vllm_tune.errors import TuneError
 from vllm_tune.formats.seal import Seal, read_seal, vouch_for
-from vllm_tune.formats.writer import unfinished
+from vllm_tune.formats.writer import remove_if_empty, unfinished
 
 SEALED_SUFFIXES = (".yml", ".yaml", ".sh", ".md", ".service", ".py")
 # A pair under other names, and a sweep's, may lie beside a conversion and are no part of it.
@@ -42,6 +42,18 @@ def is_vouched(path: Path, text: str) -> bool:
     """By the serve.sh beside this JSON file, or by the one that a killed run did not put there."""
     scripts = (path.with_name("serve.sh"), *unfinished(path.parent, "serve.sh"))
     return any(vouch_for(text) in (text_of(script) or "") for script in scripts)
+
+
+def tidy(folder: Path, touched: Collection[Path]) -> None:
+    """Clear away what a killed run left, and the folders of processes that are gone."""
+    drafts = ((path, read_seal(text_of(path) or "")) for path in folder.glob("*/.*.vllm-tune-*"))
+    abandoned = {p.parent for p, seal in drafts if seal and (folder / seal.name).parent == p.parent}
+    for place in abandoned.union(touched):
+        for path in unfinished(place):
+            with contextlib.suppress(OSError):
+                path.unlink()
+        if place.parent == folder != place:
+            remove_if_empty(place)
 
 
 def folder_of(path: Path, seal: Seal) -> Path | None:

@@ -47,12 +47,6 @@ def unfinished(folder: Path, name: str = "*") -> list[Path]:
     return list(folder.glob(f".{name}.vllm-tune-*"))
 
 
-def clear_unfinished(folder: Path) -> None:
-    for path in unfinished(folder):
-        with contextlib.suppress(OSError):
-            path.unlink()
-
-
 def write_all(files: Mapping[Path, str | bytes | None]) -> None:
     """None removes a file. Symbolic links, and the owners and modes of files, survive."""
     undo = contextlib.ExitStack()
@@ -83,10 +77,10 @@ def _make_folders(folder: Path, undo: contextlib.ExitStack) -> None:
     if not folder.is_dir():
         _make_folders(folder.parent, undo)
         folder.mkdir(exist_ok=True)
-        undo.callback(_remove_if_empty, folder)
+        undo.callback(remove_if_empty, folder)
 
 
-def _remove_if_empty(folder: Path) -> None:
+def remove_if_empty(folder: Path) -> None:
     with contextlib.suppress(OSError):
         folder.rmdir()
 

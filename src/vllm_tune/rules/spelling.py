@@ -8,11 +8,11 @@ from typing import Any
 
 from vllm_tune.rules.evaluation import Evaluation
 from vllm_tune.rules.finding import Problem, RuleSet
-from vllm_tune.settings.flags import Flag, FlagTable, releases_taking
+from vllm_tune.settings.flags import Flag, FlagTable, releases_reading, releases_taking
 from vllm_tune.settings.launch import TRUTH, Value, show
 from vllm_tune.settings.placeholders import is_deferred
 from vllm_tune.settings.release import Version, format_version, known_releases
-from vllm_tune.settings.repairs import REMOVED, REPAIRS
+from vllm_tune.settings.repairs import BECAME_FLAGS, REMOVED, REPAIRS, RETIRED
 from vllm_tune.settings.values import is_well_typed
 
 RULES: RuleSet[Evaluation] = RuleSet("Names and values")
@@ -29,6 +29,7 @@ AT_LEAST_ONE = re.compile(
     r".*-parallel-size|max-model-len|max-num-(seqs|batched-tokens)|block-size|nnodes"
     r"|stream-interval"
 )
+MOST_RANKS = 65_536
 # The parser takes any text for these, and the engine refuses it later.
 LATE_CHOICES = {"optimization-level": ("0", "1", "2", "3")}
 
@@ -113,6 +114,10 @@ def _expectation(flag: Flag, value: Value) -> str | None:
         return "a single value"
     else:
         items = [value]
+    if flag.name == "lora-modules" and any(re.match(r"[^{=]+=\S+\s+\S+=", str(i)) for i in items):
+        return "a list with one name=path in each item"
+    if flag.name == "compilation-config" and value in LATE_CHOICES["optimization-level"]:
+        return f"optimization-level {value} (-O{value}); this flag takes a JSON mapping"
     flag = flag._replace(choices=LATE_CHOICES[flag.name]) if flag.name in LATE_CHOICES else flag
     if not all(is_well_typed(flag, item) for item in items):
         return (
@@ -120,6 +125,12 @@ def _expectation(flag: Flag, value: Value) -> str | None:
         )
     if AT_LEAST_ONE.fullmatch(flag.name) and type(value) is int and not 1 <= value < 1 << 40:
         return "a whole number of at least 1"
+    if (
+        flag.name.endswith(("parallel-size", "nnodes"))
+        and type(value) is int
+        and value > MOST_RANKS
+    ):
+        return f"at most {MOST_RANKS:,}"
     if flag.name == "gpu-memory-utilization" and type(value) is float and not 0 < value <= 1:
         return "a fraction above 0 and at most 1"
     if flag.name == "port" and type(value) is int and not 0 <= value <= 65535:
@@ -163,17 +174,33 @@ def invalid_value(evaluation: Evaluation) -> Iterator[Problem]:
         if expected and (isinstance(value, dict | list) or not is_deferred(value)):
             # A later release may have added the choice.
             is_unsure = expected.startswith("one of") and not release.verified
-            message = f"{path} is {show(value)[:80]}, which vLLM {release.label} refuses"
+            message = f"{path} is {show(value)[:80]}, which vLLM {release.label} cannot use"
             yield Problem(flag.name, message, f"Use {expected}.", "warning" if is_unsure else None)
 
 
 @RULES.rule("warning")
 def unknown_variable(evaluation: Evaluation) -> Iterator[Problem]:
-    """The target release does not read this `VLLM_*` variable. Unless a plug-in does,
-    the setting has no effect."""
+    """The target release does not read this `VLLM_*` variable. Unless a plug-in does, the setting
+    has no effect. `convert` says so as it writes a file, so `check` repeats it for an unedited
+    file only where a later release has dropped the variable."""
     table = evaluation.scenario.release
-    for name in evaluation.launch.env:
-        if name.upper().startswith("VLLM_") and table.verified and name not in table.variables:
-            hint = _suggestion(name.upper(), table.variables, closeness=0.9)
-            message = f"vLLM {table.label} does not read {name}"
-            yield Problem(name, message, f"{hint}Remove it (in convert: --unset {name}).")
+    for name, value in evaluation.launch.env.items():
+        since, accepted = RETIRED.get(name, (table.version, value))
+        if table.version >= since and value != accepted and not is_deferred(value):
+            message = f"vLLM {table.label} refuses to start with {name}={value}"
+            yield Problem(name, message, f"Remove it (in convert: --unset {name}).", "error")
+        elif name.upper().startswith("VLLM_") and table.verified and name not in table.variables:
+            yield _unread_variable(name, table)
+
+
+@functools.lru_cache(maxsize=1024)
+def _unread_variable(name: str, table: FlagTable) -> Problem:
+    releases = releases_reading(name)
+    message = f"vLLM {table.label} does not read {name}"
+    successor = next((flag for old, flag in BECAME_FLAGS.items() if re.match(old, name)), None)
+    if successor and table.takes(successor):
+        hint = f"The flag {successor} makes this choice now. "
+    else:
+        hint = "" if releases else _suggestion(name.upper(), table.variables, closeness=0.9)
+    message += f"; {_listed(releases)} did" if releases and releases[-1] < table.version else ""
+    return Problem(name, message, f"{hint}Remove it (in convert: --unset {name}).")

@@ -71,6 +71,14 @@ REMOVED: dict[str, tuple[Version, str]] = {
     "swap-space": ((0, 18, 0), "Remove it, or see kv-offloading-size."),
     "task": ((0, 26, 0), "Use runner: pooling, with convert: embed or classify if needed."),
 }
+# Variables that left before our oldest table, by the start of their names.
+BECAME_FLAGS = {
+    "VLLM_ATTENTION_BACKEND": "attention-backend",
+    "VLLM_USE_TRTLLM_ATTENTION": "attention-config.use_trtllm_attention",
+    "VLLM_(USE_FLASHINFER_MOE|FLASHINFER_MOE_BACKEND)": "moe-backend",
+}
+# Variables that a release no longer reads, and yet refuses unless they have this value.
+RETIRED: dict[str, tuple[Version, str]] = {"VLLM_USE_V2_MODEL_RUNNER": ((0, 36, 0), "1")}
 
 
 def repair(launch: Launch, table: FlagTable) -> Launch:

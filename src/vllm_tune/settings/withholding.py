@@ -48,6 +48,8 @@ PATHS = r"[\w.+~:-]*/[\w.+~:/-]*"
 FREE_FORM = r"(^|_)(additional|extra)_config(_|$)"
 # A field of such an option that picks one of some choices.
 CHOICE = r".*_(backends?|mode|type|method|policy|format|role|connector|device|level|dtype|name)"
+# A script's variable, as an expression that uses it takes it along.
+CARRIED = r'(\w+)="(.*?)"; '
 LONG_ENOUGH_TO_FOLLOW = 8
 
 
@@ -83,7 +85,7 @@ def is_secret(name: str, value: Value) -> bool:
 def is_harmless(name: str, text: str) -> bool:
     literal = re.sub(r"\$\{\w+\}", "", _literal(text))
     commands = [source for source in EXPRESSION.findall(text) if not source.startswith("${")]
-    carried = [pair for source in commands for pair in re.findall(r'(\w+)="(.*?)"; ', source)]
+    carried = [pair for source in commands for pair in re.findall(CARRIED, source)]
     if any(map(_looks_random, commands)) or not all(is_harmless(*pair) for pair in carried):
         return False
     is_path = re.fullmatch(PATHS, literal) and "//" not in literal
@@ -196,8 +198,10 @@ def withheld_values(launch: Launch, private: Mapping[str, str] = {}) -> Collecti
     """What `redact` must mask in any text of the file that this launch came from."""
     judge = _Judge(launch, private, is_trusted=False)
     leaves = ((s, leaf) for s in launch.settings for leaf in _leaves(s.key, s.value))
-    values = (str(leaf[1]) for setting, leaf in leaves if judge.reason(setting, *leaf))
-    return judge.secrets.union(*(_literal(value).splitlines() for value in values))
+    values = [str(leaf[1]) for setting, leaf in leaves if judge.reason(setting, *leaf)]
+    commands = [source for value in values for source in EXPRESSION.findall(value)]
+    carried = (value for source in commands for _, value in re.findall(CARRIED, source))
+    return judge.secrets.union(commands, carried, *(_literal(v).splitlines() for v in values))
 
 
 def scrub(name: str, value: Value) -> Value:

@@ -10,11 +10,13 @@ from vllm_tune.commands.inputs import Target
 from vllm_tune.commands.inspect import judge, misreadings, placed
 from vllm_tune.documents.text import read_bytes
 from vllm_tune.errors import TuneError
-from vllm_tune.formats.launches.meaning import Meaning, meaning, stated_release
+from vllm_tune.formats.launches.meaning import Meaning, meaning, stated_release, written_for
 from vllm_tune.formats.launches.survey import STANDARD_INPUT, Survey
+from vllm_tune.formats.seal import read_seal
 from vllm_tune.formats.sets import MixedSets
 from vllm_tune.rules import stored
 from vllm_tune.rules.finding import Finding
+from vllm_tune.settings.flags import load_table
 from vllm_tune.settings.placeholders import unmark
 
 SILENCE = re.compile(r"#\s*vllm-tune:\s*ignore(-file)?[ =\[]+([\w, -]+)", re.IGNORECASE)
@@ -30,11 +32,28 @@ def launches_of(survey: Survey, target: Target) -> Iterator[tuple[Meaning, Targe
 
 def launch_findings(read: Meaning, target: Target) -> Iterator[Finding]:
     evaluation = judge(read.launch, Recipe("", ()), target)
-    findings = [*misreadings(read), *evaluation.findings]
+    own = evaluation.findings
+    if evaluation.scenario.has_target:
+        from vllm_tune.search.fixes import advised  # without a target, check loads no engine
+
+        own = advised(evaluation)
+    findings = [*misreadings(read), *(f for f in own if not _was_reported(f, read))]
     if gap := evaluation.scenario.model_gap:
         message = f"the fit is unverified: {unmark(gap.cause)}"
         findings.append(Finding("fit-unverified", "note", "model", message, gap.next_step))
     return (placed(finding, read.launch) for finding in findings)
+
+
+def _was_reported(finding: Finding, read: Meaning) -> bool:
+    """By `convert`, as it wrote a recipe's variable into a file that nobody has edited since."""
+    setting = read.launch.find(finding.key or "")
+    if (finding.code, finding.severity) != ("unknown-variable", "warning") or not (
+        setting and setting.place
+    ):
+        return False
+    text = read.files.texts[setting.place.path]
+    seal, release = read_seal(text), written_for(text)
+    return bool(seal and seal.is_intact and setting.key not in load_table(release).variables)
 
 
 def file_findings(survey: Survey, mixed_sets: MixedSets) -> Iterator[Finding]:

@@ -209,10 +209,10 @@ class Scope:
             pieces = list(self._pieces(word, is_quoted, is_split=True))
         else:
             pieces = [Piece(whole, not is_quoted)]
-        if operator.endswith("="):
+        if operator.endswith("=") and is_missing is not False:
             value = joined(piece.text or Traced() for piece in pieces)
             was = self.variables.get(name, Binding(()))
-            is_exported = was.is_exported or (self.exports_all and is_missing is not False)
+            is_exported = was.is_exported or self.exports_all
             self.bind(name, Binding((value,), is_exported, was.extent or source.extent))
         yield from pieces
 

@@ -7,16 +7,16 @@ from typing import NamedTuple
 from vllm_tune.formats.config_file import Entry, Reading, read_entry, to_config
 from vllm_tune.formats.launches.files import Files
 from vllm_tune.formats.launches.found import Doubt, Found, Kind
-from vllm_tune.formats.seal import read_seal
 from vllm_tune.settings.argv import Arguments, read_arguments
 from vllm_tune.settings.flags import FlagTable
 from vllm_tune.settings.launch import Launch, Origin, Setting, variable
 from vllm_tune.settings.placeholders import fill, map_text, mark, unmark
+from vllm_tune.settings.release import parse_version
 
 # Images whose tag is vLLM's own release. Other projects' images count their own.
 RELEASE_TAG = re.compile(
     r"(?:^(?!.*lmcache/).*vllm-openai[\w-]*|vllm(?:-[\w-]+)?-release-repo|vllm/vllm-tpu)"
-    r":v?(\d+\.\d+\.\d+)(?![\d.])"
+    r":v?(\d{1,4}\.\d{1,4}\.\d{1,4})(?![\d.])"
 )
 HEADER_RELEASE = re.compile(r"(?m)^# Recipe: .*, for vLLM (\d[\w.+]*)$")
 
@@ -36,8 +36,12 @@ def stated_release(found: Found, files: Files) -> str | None:
     """From the image's tag, else from the header of a file of ours."""
     if tag := RELEASE_TAG.search(found.image):
         return tag[1]
-    texts = (text[:4096] for text in files.texts.values() if read_seal(text))
-    return next((match[1] for match in map(HEADER_RELEASE.search, texts) if match), None)
+    return next(filter(None, map(written_for, files.texts.values())), None)
+
+
+def written_for(text: str) -> str | None:
+    header = HEADER_RELEASE.search(text, 0, 4096)
+    return header[1] if header and parse_version(header[1]) else None
 
 
 def meaning(
