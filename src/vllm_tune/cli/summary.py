@@ -3,6 +3,7 @@
 from vllm_tune.cli import console
 from vllm_tune.commands.convert import Conversion
 from vllm_tune.settings.launch import Origin, show
+from vllm_tune.units import figure
 
 
 def print_notes(result: Conversion, prefix: str = "") -> None:
@@ -33,6 +34,14 @@ def print_changes(result: Conversion) -> None:
             f"Predicted: {found.kv_cache_tokens:,} KV tokens{each}, "
             f"{found.max_concurrency:.2f} requests of {found.max_model_len:,} tokens."
         )
+    if speed := first.performance:
+        console.say(
+            f"Predicted: {figure(speed.output_tokens_per_s)} tokens/s; at p99, TTFT "
+            f"{figure(speed.ttft_ms.p99)} ms, TPOT {figure(speed.tpot_ms.p99)} ms, "
+            f"gap {figure(speed.itl_ms.p99)} ms."
+        )
+        for caveat in speed.caveats:
+            console.say(f"  {caveat}.")
 
 
 def print_summary(result: Conversion) -> None:

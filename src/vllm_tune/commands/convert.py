@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from vllm_tune.commands.deployments import Deployment, plan_deployment, render_deployment
 from vllm_tune.commands.inputs import Inputs
@@ -23,6 +23,9 @@ from vllm_tune.rules.finding import Finding
 from vllm_tune.settings.launch import Value
 from vllm_tune.settings.placeholders import map_text, unmark
 from vllm_tune.settings.withholding import secret_decisions
+
+if TYPE_CHECKING:
+    from vllm_tune.engine.speed.performance import Performance
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -55,6 +58,8 @@ class ProcessSummary(NamedTuple):
     env: Mapping[str, str]
     changes: tuple[Decision, ...]
     predicted: Prediction | None
+    # Under the stated load, or this server's share of it.
+    performance: "Performance | None"
     fits: bool | None
     unmodelled: tuple[str, ...]
 
@@ -208,6 +213,7 @@ def _summarise_process(process: Process) -> ProcessSummary:
             Decision(d.key, map_text(unmark, d.value), d.origin.label, d.reason) for d in decisions
         ),
         predicted=predicted,
+        performance=evaluation.performance,
         fits=evaluation.fits,
         unmodelled=evaluation.unmodelled,
     )

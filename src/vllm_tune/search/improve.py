@@ -50,7 +50,8 @@ class Improver:
 
     def best_move(self, best: Candidate, knob: Knob, changes: Sequence[Change]) -> Move | None:
         held = self.merit(best)
-        if knob.is_protective and held.room >= SAFE_ROOM and not _may_preempt(held):
+        needs_protection = held.room < SAFE_ROOM and not held.is_overloaded
+        if knob.is_protective and not (needs_protection or _may_preempt(held)):
             return None
         leader = None
         for move in self._worth_simulating(best, knob, changes):
@@ -72,10 +73,11 @@ class Improver:
         moves = self.working(best, changes)
         if knob.is_unordered and len(changes) > SHORTLIST:
             moves = _shortlist(list(moves), held)
+        # Closed forms know nothing of tails or preemptions, but an overload needs only capacity.
+        has_tails_to_mend = held.room < AMPLE_ROOM and not held.is_overloaded
         for move in moves:
             promise = mean_gain(move.merit.rough_gains(held))
-            # Closed forms know nothing of tails or preemptions.
-            if held.room < AMPLE_ROOM or knob.is_protective or promise > 1 + NOISE:
+            if has_tails_to_mend or knob.is_protective or promise > 1 + NOISE:
                 yield move
             elif promise < 1 - NOISE and not knob.is_unordered:
                 return

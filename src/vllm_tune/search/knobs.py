@@ -25,6 +25,8 @@ from vllm_tune.workload import TYPICAL_INPUT_TOKENS
 
 EAGER, THRESHOLD = "enforce-eager", "long-prefill-token-threshold"
 SMALLEST_BUDGET, WIDEST_BATCH, LARGEST_GRAPH = 128, 4096, 2048
+# A prompt cut into more steps than this spends its time on their fixed costs.
+MOST_CHUNKS = 32
 # The defaults of vLLM's smaller GPUs, which need the least memory beside the cache.
 LEAN_BUDGET, LEAN_BATCH = 2048, 256
 # Where the host is unknown, a GPU server is taken to have cores for this many API servers.
@@ -175,7 +177,8 @@ def _smaller_budget(evaluation: Evaluation) -> Iterator[Change]:
     if not effective.chunked_prefill:
         return
     binding = min(effective.max_num_batched_tokens, requests * _prompt_tokens(evaluation))
-    for budget in _halvings(binding, max(SMALLEST_BUDGET, effective.item_tokens)):
+    least = max(SMALLEST_BUDGET, effective.item_tokens, _prompt_tokens(evaluation) // MOST_CHUNKS)
+    for budget in _halvings(binding, least):
         # vLLM lowers its default batch to the budget, and refuses one that was set above it.
         is_above = evaluation.launch.number(SEQS) > budget
         yield Change.of({TOKENS: budget, **({SEQS: budget} if is_above else {})})
@@ -185,8 +188,9 @@ def _long_prefill(evaluation: Evaluation) -> list[Change]:
     effective, workload = evaluation.effective, evaluation.scenario.workload
     if not (effective.chunked_prefill and workload.objectives):
         return []
+    least = max(2 * SMALLEST_BUDGET, _prompt_tokens(evaluation) // MOST_CHUNKS)
     chunk = min(_prompt_tokens(evaluation), effective.max_num_batched_tokens)
-    return _each(THRESHOLD, _halvings(evaluation.launch.number(THRESHOLD, chunk), 256)[:3])
+    return _each(THRESHOLD, _halvings(evaluation.launch.number(THRESHOLD, chunk), least)[:3])
 
 
 def _wider_batch(evaluation: Evaluation) -> Iterator[Change]:
@@ -242,6 +246,7 @@ def _variants(evaluation: Evaluation) -> list[Change]:
 
 
 LAYOUT = Knob("layout", "parallel-layout", _layouts, is_unordered=True)
+NO_GRAPHS = Knob("no graphs", "runtime", _graphs_off, Limit.CACHE, is_automatic=False)
 KNOBS = (
     Knob("graphs", "runtime", _graphs_on, Limit.OVERHEAD),
     Knob("dtype", "runtime", _cpu_dtype, Limit.COMPUTE, is_unordered=True),
@@ -252,7 +257,7 @@ KNOBS = (
     Knob("larger graphs", "runtime", _larger_graphs, Limit.OVERHEAD),
     Knob("larger budget", "scheduler", _larger_budget, Limit.BUDGET),
     Knob("smaller budget", "scheduler", _smaller_budget, evens_steps=True),
-    Knob("long prefills", "scheduler", _long_prefill),
+    Knob("long prefills", "scheduler", _long_prefill, evens_steps=True),
     Knob("reserved cores", "runtime", _reserved_cores, is_unordered=True),
     Knob("fp8 cache", "runtime", _fp8_cache, Limit.CACHE),
     Knob("narrower dtype", "runtime", _narrower_dtype, Limit.CACHE),
@@ -260,7 +265,7 @@ KNOBS = (
     Knob("stream interval", "runtime", _coarser_streams, Limit.FRONT_END, is_automatic=False),
     Knob("larger cache", "runtime", _larger_cache, Limit.CACHE, True, is_automatic=False),
     Knob("leaner steps", "scheduler", _leaner_steps, Limit.CACHE, is_automatic=False),
-    Knob("no graphs", "runtime", _graphs_off, Limit.CACHE, is_automatic=False),
+    NO_GRAPHS,
 )
 
 

@@ -76,15 +76,13 @@ class Merit:
             return min(room, first.requests_per_s / workload.target_qps, 1 - NOISE)
         return room
 
-    @cached_property
-    def speeds(self) -> list[float]:
-        """At a rate that is kept up, throughput is given, so shorter replies count instead."""
-        return [1 / _reply_ms(p) if p.sustained else p.requests_per_s for p in self.performances]
+    @property
+    def is_overloaded(self) -> bool:
+        rate = self.evaluation.scenario.workload.target_qps
+        return bool(rate) and self.performances[0].sustained is False
 
     def speed_gains(self, other: "Merit") -> list[float]:
-        if self.performances[0].sustained != other.performances[0].sustained:
-            return [1.0]  # room tells these apart
-        return [own / theirs for own, theirs in zip(self.speeds, other.speeds, strict=True)]
+        return list(map(_speed_gain, self.performances, other.performances))
 
     def rough_gains(self, other: "Merit") -> list[float]:
         """From closed forms, at a hundredth of a simulation's cost."""
@@ -141,6 +139,17 @@ class Merit:
 
 def mean_gain(gains: list[float]) -> float:
     return float(math.prod(gains) ** (1 / len(gains)))
+
+
+def _speed_gain(new: Performance, old: Performance) -> float:
+    """At a rate that is kept up, throughput is given, so a quicker reply counts instead."""
+    if new.sustained != old.sustained:
+        return 1.0  # their room tells these apart
+    if not new.sustained:
+        return new.requests_per_s / old.requests_per_s
+    # With no objective to say which matters, the first token is not traded for the rest.
+    is_trade = new.ttft_ms.mean > old.ttft_ms.mean * (1 + old.typical_error)
+    return min(_reply_ms(old) / _reply_ms(new), 1.0 if is_trade else math.inf)
 
 
 def _reply_ms(performance: Performance) -> float:

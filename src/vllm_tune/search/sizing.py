@@ -25,6 +25,7 @@ from vllm_tune.workload import Workload
 GPUS_PER_SERVER, MOST_REPLICAS = 8, 4096
 # Past this many replicas, the fewest is found to within this share.
 PRECISION = 0.05
+NEAR_ROOM = 0.6
 
 
 class Sizing(NamedTuple):
@@ -178,9 +179,13 @@ class _Replicas:
         improver = Improver(server, self.allow_lossy)
         if _room(merit := improver.merit(server)) < 1:
             found = merit.performances[0]
+            # Far from the objectives, only lifting the limit can be enough.
+            is_near = _room(merit) > NEAR_ROOM
             is_uneven = bool({"itl", "tpot"}.intersection(found.missed))
             knobs = [
-                k for k in self.knobs if k.lifts is found.limit or (is_uneven and k.evens_steps)
+                k
+                for k in self.knobs
+                if is_near or k.lifts is found.limit or (is_uneven and k.evens_steps)
             ]
             server = improver.improve(knobs, enough_room=1)
             self.turned += server.changes[len(sizing.server.changes) :]

@@ -5,11 +5,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from vllm_tune.engine.scenario import GPU_PLATFORMS
+from vllm_tune.engine.speed.performance import Limit
 from vllm_tune.rules.evaluation import Evaluation
-from vllm_tune.search.candidate import Candidate
+from vllm_tune.search.candidate import MODEST_CONTEXT, Candidate, wanted_context
 from vllm_tune.search.fit import fit
 from vllm_tune.search.improve import Improver
-from vllm_tune.search.knobs import KNOBS, LAYOUT, Knob
+from vllm_tune.search.knobs import KNOBS, LAYOUT, NO_GRAPHS, Knob, is_open
 from vllm_tune.search.objective import Merit
 from vllm_tune.search.settle import SETTLED
 from vllm_tune.settings.launch import Launch, Origin
@@ -57,23 +58,29 @@ def tune(source: Evaluation, freedom: Freedom) -> Tuning:
 
 
 def _search(source: Evaluation, freedom: Freedom) -> Candidate:
-    start = fit(source, freedom.layout)
-    if not start.context and freedom.lossy:
-        start = _fit_lossily(start, freedom)
+    start = _fit_leaner(fit(source, freedom.layout), freedom)
     improver = Improver(start, freedom.lossy)
     if not start.context or not improver.merit(start).screens:
         return start
     return improver.explained(improver.improve(freedom.knobs))
 
 
-def _fit_lossily(failed: Candidate, freedom: Freedom) -> Candidate:
-    changes = (change for knob in KNOBS for change in knob.changes(failed.evaluation))
-    for change in (change for change in changes if change.is_lossy):
-        lossy = change._replace(reason="the model does not fit without it")
-        source = Candidate(failed.source, (lossy,)).chosen
-        if (candidate := fit(source, freedom.layout)).context:
-            return candidate
-    return failed
+def _fit_leaner(nearest: Candidate, freedom: Freedom) -> Candidate:
+    """Free memory by other means, if no layout starts or the context would be a sliver."""
+    source, evaluation = nearest.source, nearest.evaluation
+    if not evaluation.estimate or nearest.context >= min(wanted_context(source), MODEST_CONTEXT):
+        return nearest
+    knobs = (knob for knob in KNOBS if knob.lifts is Limit.CACHE and knob is not NO_GRAPHS)
+    changes = [c for knob in knobs for c in knob.changes(evaluation) if is_open(evaluation, c)]
+    # Without graphs a server is several times slower, so that is only for one that cannot start.
+    changes += [c for c in NO_GRAPHS.changes(evaluation) if not nearest.context]
+    for change in sorted(changes, key=lambda change: change.is_lossy):
+        if freedom.lossy or not change.is_lossy:
+            needed = change._replace(reason="frees the memory that the context needs")
+            leaner = fit(Candidate(source, (needed,)).chosen, freedom.layout)
+            if leaner.context > 2 * nearest.context:
+                return leaner
+    return nearest
 
 
 def _standing(candidate: Candidate) -> int:
