@@ -1,6 +1,6 @@
 """Provoke each limit on the real CPU build, and keep its scrapes for doctor_faults.py to score.
 
-usage: doctor_record.py [FAULT...]
+usage: doctor_record.py [LOAD...]
 """
 
 import contextlib
@@ -36,8 +36,12 @@ class Load(NamedTuple):
     windows: int
 
 
-# The rules were written against the first. The second shows whether they carry over.
-LOADS = {"main": Load(8, 100, 32, 20), "other": Load(14, 200, 16, 5)}
+# The rules were written against the first two. The last was recorded once they were fixed.
+LOADS = {
+    "main": Load(8, 100, 32, 20),
+    "other": Load(14, 200, 16, 5),
+    "held-out": Load(10, 60, 24, 5),
+}
 
 
 @contextlib.contextmanager
@@ -65,24 +69,26 @@ def loaded(server, load):
             thread.join()
 
 
-def record(server, load):
+def sample(server, windows):
     """Each scrape, with its time in seconds."""
-    scrapes = []
-    with loaded(server, load):
-        began = time.monotonic()
-        for index in range(load.windows * SCRAPES_PER_WINDOW + 1):
-            time.sleep(max(began + index * WINDOW_S / SCRAPES_PER_WINDOW - time.monotonic(), 0))
-            lines = (server.get("/metrics") or "").splitlines(keepends=True)
-            text = "".join(line for line in lines if not UNUSED.match(line))
-            scrapes.append((round(time.monotonic() - began, 3), text))
+    scrapes, began = [], time.monotonic()
+    for index in range(windows * SCRAPES_PER_WINDOW + 1):
+        time.sleep(max(began + index * WINDOW_S / SCRAPES_PER_WINDOW - time.monotonic(), 0))
+        lines = (server.get("/metrics") or "").splitlines(keepends=True)
+        text = "".join(line for line in lines if not UNUSED.match(line))
+        scrapes.append((round(time.monotonic() - began, 3), text))
     return scrapes
 
 
 if __name__ == "__main__":
     RECORDINGS.mkdir(exist_ok=True)
-    for fault in sys.argv[1:] or FAULTS:
-        flags = BASE | FAULTS[fault]
-        with server_for(flags) as server:
-            recording = {"flags": flags, **{name: record(server, x) for name, x in LOADS.items()}}
-        (RECORDINGS / f"{fault}.json.xz").write_bytes(lzma.compress(json.dumps(recording).encode()))
+    for fault, changes in FAULTS.items():
+        path = RECORDINGS / f"{fault}.json.xz"
+        recording = json.loads(lzma.decompress(path.read_bytes())) if path.exists() else {}
+        recording["flags"] = BASE | changes
+        with server_for(recording["flags"]) as server:
+            for name in sys.argv[1:] or LOADS:
+                with loaded(server, LOADS[name]):
+                    recording[name] = sample(server, LOADS[name].windows)
+        path.write_bytes(lzma.compress(json.dumps(recording).encode()))
         print(fault, flush=True)

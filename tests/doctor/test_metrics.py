@@ -1,16 +1,30 @@
 import itertools
+import json
+import lzma
+import re
+import tarfile
 from pathlib import Path
 
 import pytest
-from support import web_server, write
+import yaml
+from support import ROOT, SHARED, host_file, needs_shared, read_config, web_server, write
 
 SCRAPES = Path(__file__).with_name("scrapes")
 
 
 def scrape(
-    requests, running, waiting=0, usage=0.1, preemptions=0, prompt=200, engines=1, step=40, **more
+    requests,
+    running,
+    waiting=0,
+    usage=0.1,
+    preemptions=0,
+    prompt=200,
+    engines=1,
+    step=40,
+    gap=0.01,
+    **more,
 ):
-    """A server that has finished `requests`, each with 100 output tokens at 10 ms a token."""
+    """A server that has finished `requests`, each with 100 output tokens."""
     series = {
         "num_requests_running": running,
         "num_requests_waiting": waiting,
@@ -21,7 +35,7 @@ def scrape(
         **more,
     }
     means = {"request_prompt_tokens": prompt, "request_generation_tokens": 100}
-    means |= {"iteration_tokens_total": step, "inter_token_latency_seconds": 0.01}
+    means |= {"iteration_tokens_total": step, "inter_token_latency_seconds": gap}
     for name, mean in means.items():
         series |= {f"{name}_count": requests, f"{name}_sum": requests * mean}
     return "".join(
@@ -112,3 +126,121 @@ def test_a_live_server_is_only_asked_for_its_metrics(cli):
 def test_a_page_that_is_not_metrics(cli):
     with web_server(lambda _: (200, {}, "<html>")) as url:
         assert "is not vLLM's metrics" in cli("doctor --url", url).err
+
+
+@pytest.mark.parametrize(
+    "fault", ["healthy", "batch-width-bound", "kv-cache-bound", "token-budget-bound"]
+)
+def test_no_one_reading_of_a_gauge_changes_the_verdict(doctor, fault):
+    stored = ROOT / f"benchmarks/results/doctor_scrapes/{fault}.json.xz"
+    recording = json.loads(lzma.decompress(stored.read_bytes()))
+    scrapes = [text for _, text in recording["main"][30:61:6]]
+    config = f"--config {write('config.yml', yaml.safe_dump(recording['flags']))}"
+    for index, gauge in enumerate(
+        ["num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"]
+    ):
+        zeroed = re.sub(rf"({gauge}{{.*}}) .*", r"\1 0", scrapes[index])
+        assert zeroed != scrapes[index]
+        assert (
+            doctor([*scrapes[:index], zeroed, *scrapes[index + 1 :]], config).json["limit"] == fault
+        )
+
+
+@needs_shared
+@pytest.mark.parametrize("options", ["", "--config config.yml"])
+def test_a_narrow_batch_caught_between_batches(doctor, options):
+    with tarfile.open(SHARED / "cases/narrow-batch-scrapes.tar.xz") as archive:
+        files = sorted(filter(tarfile.TarInfo.isfile, archive), key=lambda file: file.name)
+        scrapes = [archive.extractfile(file).read().decode() for file in files]
+    write("config.yml", "model: org/Model\nmax-num-seqs: 2\n")
+    for order in (scrapes, scrapes[::-1]):
+        assert "max-num-seqs=8" in doctor(order, options).json["findings"][0]["fix"]
+
+
+def test_one_huge_request_is_not_met_with_a_batch_of_one(doctor):
+    (finding,) = doctor([scrape(10, 1, 14, usage=0.77)]).json["findings"]
+    assert finding["code"] == "kv-cache-bound"
+    assert "length of answers" in finding["fix"] and "max-num-seqs" not in finding["fix"]
+
+
+def qwen(more=""):
+    write("config.yml", f"model: Qwen/Qwen3-8B\n{more}")
+    return "--config config.yml --gpu h100"
+
+
+def test_advice_is_a_change_with_its_gain_and_its_cost(doctor):
+    result = doctor([scrape(n, 4, 28, usage=0.01) for n in (10, 50)], qwen("max-num-seqs: 4")).json
+    assert "--set max-num-seqs=32" in result["findings"][0]["fix"]
+    advice = result["advice"]
+    assert 2 < advice["throughput"] < 8 and advice["ttft"] < 1 < advice["tpot"]
+    assert result["speed"]["tpot_ms"]["observed"] == pytest.approx(10)
+    assert result["speed"]["tpot_ms"]["predicted"] > 0
+
+
+def test_a_server_far_slower_than_its_hardware(doctor):
+    assert doctor([scrape(n, 4) for n in (10, 50)], qwen()).codes == {"healthy"}
+    slow = [scrape(n, 4, gap=0.06) for n in (10, 50)]
+    assert "throttling" in doctor(slow, qwen()).json["findings"][1]["fix"]
+    finding = doctor(slow, qwen("enforce-eager: true")).json["findings"][1]
+    assert (finding["code"], finding["key"]) == ("slower-than-hardware", "enforce-eager")
+
+
+def test_two_threads_on_a_core_are_named_as_the_cause(doctor):
+    write("config.yml", "model: Qwen/Qwen3-8B\nmax-model-len: 4096\ngpu-memory-utilization: 0.5")
+    write("env.sh", "export VLLM_CPU_OMP_THREADS_BIND=0-3,48-51")
+    result = doctor(
+        [scrape(n, 4, gap=9) for n in (10, 50)], f"--config config.yml --host-file {host_file()}"
+    )
+    assert "Likely: hyper-threads" in result.json["findings"][1]["fix"]
+
+
+@pytest.mark.parametrize(("second", "is_uneven"), [(35, False), (2, True)])
+def test_replicas_are_added_up_and_compared(cli, second, is_uneven):
+    def replica(running):
+        counter = itertools.count()
+        return web_server(lambda _: (200, {}, scrape(running * next(counter), running)))
+
+    with replica(40) as busy, replica(second) as other:
+        result = cli("doctor --format json --window 0.1s --url", busy, other)
+    assert result.json["observed"]["in_flight"] == 40 + second
+    assert [busy in f["message"] for f in result.json["findings"][1:]] == [True] * is_uneven
+
+
+def test_the_observed_load_reaches_a_plan(cli, doctor):
+    def loaded(n):
+        counters = {"prefix_cache_queries_total": 200 * n, "prefix_cache_hits_total": 50 * n}
+        counters |= {
+            "spec_decode_num_draft_tokens_total": 10 * n,
+            "spec_decode_num_accepted_tokens_total": 7 * n,
+        }
+        shares = {100: 0, 150: 0.25, 200: 0.5, 500: 1}
+        buckets = (
+            f'vllm:request_prompt_tokens_bucket{{le="{le}"}} {n * s}\n' for le, s in shares.items()
+        )
+        return scrape(n, 12, **counters) + "".join(buckets)
+
+    assert doctor(map(loaded, (100, 200)), "--workload-out load.yml --ttft-sla-ms 900").status == 0
+    written = read_config("load.yml")
+    assert written.pop("observed")["share_of_prompts_up_to"] == {150: 0.25, 200: 0.5, 500: 1}
+    assert written == {
+        "format_version": 1, "input_tokens": 200, "output_tokens": 100, "concurrency": 12,
+        "ttft_sla_ms": 900, "length_spread": 0.5, "shared_prefix_tokens": 50,
+        "acceptance_rate": 0.7,
+    }  # fmt: skip
+    assert cli("convert qwen3-8b-h100 --gpu h100 --workload load.yml").status == 0
+
+
+def test_random_arrivals_are_written_as_a_rate(cli):
+    counter, running = itertools.count(), itertools.cycle([3, 9, 6, 12])
+    with web_server(lambda _: (200, {}, scrape(next(counter), next(running)))) as url:
+        cli("doctor --window 0.3s --workload-out load.yml --url", url)
+    written = read_config("load.yml")
+    assert "concurrency" not in written
+    assert written["target_qps"] == pytest.approx(15 / written["observed"]["seconds"], rel=0.25)
+
+
+def test_a_workload_replaces_no_other_file_and_needs_requests(doctor):
+    write("notes.yml", "mine")
+    assert doctor([scrape(n, 4) for n in (10, 20)], "--workload-out notes.yml").status == 1
+    assert doctor([scrape(10, 0)] * 2, "--workload-out load.yml").status == 1
+    assert (Path("notes.yml").read_text(), Path("load.yml").exists()) == ("mine", False)

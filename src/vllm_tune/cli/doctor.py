@@ -2,16 +2,24 @@
 
 examples:
   kubectl logs deploy/llama | vllm-tune doctor --log -
-  vllm-tune doctor --url http://127.0.0.1:8000 --config config.yml --detect-hardware"""
+  vllm-tune doctor --url http://127.0.0.1:8000 --config config.yml --detect-hardware
+  vllm-tune doctor --url http://127.0.0.1:8000 http://127.0.0.1:8001 --workload-out load.yml"""
 
 import argparse
+from collections.abc import Iterator, Mapping
 
 from vllm_tune.cli import console, options
 from vllm_tune.cli.findings import print_findings
 from vllm_tune.commands.diagnose import DiagnoseOptions, Diagnosis, diagnose
+from vllm_tune.measure.doctor.symptoms import Figure
 from vllm_tune.rules.finding import errors
 
-USAGE = "%(prog)s [--log FILE] [--url URL | --metrics FILE...] [options]"
+USAGE = "%(prog)s [--log FILE] [--url URL... | --metrics FILE...] [options]"
+SPEED_LABELS = {
+    "ttft_ms": "Mean TTFT (ms)",
+    "tpot_ms": "Mean TPOT (ms)",
+    "output_tokens_per_s": "Output tokens/s",
+}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -56,6 +64,13 @@ def _print(report: Diagnosis) -> None:
         ]
         if rows:
             console.table(rows)
+    if report.speed:
+        console.table([("", "observed", "predicted"), *_speed_rows(report.speed)])
     print_findings(report.findings, "text")
     if report.workload:
         console.say(f"Observed workload: {report.workload}")
+
+
+def _speed_rows(speed: Mapping[str, Figure]) -> Iterator[tuple[str, ...]]:
+    for key, label in SPEED_LABELS.items():
+        yield label, *("unknown" if value is None else f"{value:,.1f}" for value in speed[key])

@@ -3,7 +3,8 @@
 import dataclasses
 import time
 from collections.abc import Callable, Mapping, Sequence
-from statistics import fmean
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from vllm_tune.catalogue.sources import read_source
@@ -11,22 +12,31 @@ from vllm_tune.commands.inputs import Inputs
 from vllm_tune.commands.inspect import inspect
 from vllm_tune.commands.option import duration, group, several
 from vllm_tune.commands.options import AnyPath, TargetOptions
+from vllm_tune.commands.workload_file import HEADING, render_workload
 from vllm_tune.documents.text import read_text
 from vllm_tune.engine.defaults import SEQS, TOKENS
-from vllm_tune.errors import UnreachableError, UsageError
-from vllm_tune.measure.doctor.advice import advise
-from vllm_tune.measure.doctor.limits import Settings, binding_limit
+from vllm_tune.engine.scenario import Scenario
+from vllm_tune.errors import TuneError, UnreachableError, UsageError
+from vllm_tune.formats.writer import write_all
+from vllm_tune.measure.doctor.advice import examine, under_load
+from vllm_tune.measure.doctor.limits import Settings
+from vllm_tune.measure.doctor.load import observed_workload, provenance
 from vllm_tune.measure.doctor.log import Start
-from vllm_tune.measure.doctor.metrics import Observation, Scrape, observe, parse_scrape
+from vllm_tune.measure.doctor.metrics import Gauges, Observation, observe, observe_servers
+from vllm_tune.measure.doctor.moves import Move
+from vllm_tune.measure.doctor.scrape import Scrape, parse_scrape
 from vllm_tune.measure.doctor.start_up import (
     as_logged,
     capacity,
     examine_log,
     with_evaluated_change,
 )
-from vllm_tune.rules.evaluation import Evaluation
+from vllm_tune.measure.doctor.symptoms import Figure, compare, symptoms
+from vllm_tune.rules.evaluation import Evaluation, evaluate
 from vllm_tune.rules.finding import Finding
+from vllm_tune.settings.launch import Launch
 from vllm_tune.settings.secrets import public_url
+from vllm_tune.workload import Workload
 
 SAMPLES = 16
 Progress = Callable[[float, float], None]
@@ -36,10 +46,16 @@ evidence = group("evidence")
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class DiagnoseOptions(TargetOptions):
     log: AnyPath | None = evidence("FILE", "vLLM's log, or - for standard input")
-    url: str | None = evidence("URL", "sample this server's /metrics; sends no inference requests")
+    url: Sequence[str] = evidence(
+        "URL...",
+        "sample /metrics of a server, or of each replica; sends no inference requests",
+        several,
+        (),
+    )
     metrics: Sequence[AnyPath] = evidence("FILE...", "saved scrapes, oldest first", several, ())
     window: float = evidence("TIME", "how long to sample (default: 30s)", duration, 30)
     config: AnyPath | None = evidence("FILE", "the server's config.yml")
+    workload_out: AnyPath | None = evidence("FILE", "write the observed load, for --workload")
 
 
 class Diagnosis(NamedTuple):
@@ -52,6 +68,10 @@ class Diagnosis(NamedTuple):
     observed: Observation | None = None
     # The options that state the observed load.
     workload: str | None = None
+    # The change that lifts the limit, with its predicted effect.
+    advice: Move | None = None
+    # Observed means beside our predictions for the same load.
+    speed: Mapping[str, Figure] | None = None
 
 
 def diagnose(options: DiagnoseOptions, progress: Progress = lambda *_: None) -> Diagnosis:
@@ -78,16 +98,36 @@ def diagnose(options: DiagnoseOptions, progress: Progress = lambda *_: None) -> 
     failed = evaluation or as_logged(start, target.table)
     findings = [with_evaluated_change(finding, failed) for finding in findings]
     result = Diagnosis(tuple(findings), tuple(notes), logged if options.log else None, predicted)
-    if not (seen := _observation(options, start, progress)):
+    seen = _observation(options, start, progress)
+    if options.workload_out:
+        _write_workload(Path(options.workload_out), seen, target.workload)
+    if not seen:
         return result
-    settings = _settings(evaluation, start, logged)
-    limit = binding_limit(seen, settings, target.workload)
+    server = evaluation or evaluate(Launch(), Scenario(target.table, workload=target.workload))
+    verdict = examine(seen, _settings(evaluation, start, logged), server)
+    loaded = under_load(server, seen)
     return result._replace(
-        findings=(*findings, *advise(limit, seen, settings, evaluation)),
-        limit=limit.value,
+        findings=(*findings, verdict.finding, *symptoms(seen, loaded)),
+        limit=verdict.limit.value,
         observed=seen,
-        workload=" ".join(seen.workload.options()),
+        workload=" ".join(observed_workload(seen).options()),
+        advice=verdict.move,
+        speed=compare(seen, loaded) if seen.input_tokens else None,
     )
+
+
+def _write_workload(path: Path, seen: Observation | None, stated: Workload) -> None:
+    """With the objectives that were stated, so that the file is all that a plan needs."""
+    if not (seen and seen.input_tokens):
+        raise TuneError(
+            "no request was seen to finish, so there is no workload to write",
+            "Sample under load with --url, and a longer --window.",
+        )
+    if path.is_file() and path.stat().st_size and not read_text(path).startswith(HEADING):
+        raise TuneError(f"{path} is not a workload file of ours", "Name another, or remove it.")
+    objectives: dict[str, Any] = {f"{name}_sla_ms": ms for name, ms in stated.objectives.items()}
+    workload = observed_workload(seen)._replace(**objectives)
+    write_all({path: render_workload(workload, provenance(seen))})
 
 
 def _settings(evaluation: Evaluation | None, start: Start, logged: dict[str, Any]) -> Settings:
@@ -105,33 +145,39 @@ def _settings(evaluation: Evaluation | None, start: Start, logged: dict[str, Any
 
 def _observation(options: DiagnoseOptions, start: Start, progress: Progress) -> Observation | None:
     if options.url:
-        return observe(_sample(options.url, options.window, progress))
+        return observe_servers(_sample(options.url, options.window, progress))
     if options.metrics:
         return observe([parse_scrape(read_text(path), path) for path in several(options.metrics)])
     running, waiting, usage = (start.numbers("load", index) for index in range(3))
-    if not (
-        usage and any(waiting)
-    ):  # the log's periodic line shows a queue, but cannot show health
+    if not any(waiting):  # the log's periodic line shows a queue, but cannot show health
         return None
-    queued = fmean(map(bool, waiting))
-    return Observation(
-        len(usage), 1, fmean(running), max(running), fmean(waiting), queued, fmean(usage) / 100
-    )
+    gauges = Gauges.of(running, waiting, [percent / 100 for percent in usage])
+    return Observation(samples=len(usage), **gauges._asdict())
 
 
-def _sample(address: str, window_s: float, progress: Progress) -> list[Scrape]:
+def _metrics_url(address: str) -> str:
+    base = (address if "://" in address else f"http://{address}").rstrip("/").removesuffix("/v1")
+    return base if base.endswith("/metrics") else f"{base}/metrics"
+
+
+def _sample(
+    addresses: Sequence[str], window_s: float, progress: Progress
+) -> dict[str, list[Scrape]]:
     from vllm_tune.catalogue.http import get
 
-    base = (address if "://" in address else f"http://{address}").rstrip("/").removesuffix("/v1")
-    url = base if base.endswith("/metrics") else f"{base}/metrics"
-    scrapes: list[Scrape] = []
-    began = time.monotonic()
-    for index in range(SAMPLES):
-        time.sleep(max(began + window_s * index / (SAMPLES - 1) - time.monotonic(), 0))
+    scrapes: dict[str, list[Scrape]] = {_metrics_url(address): [] for address in addresses}
+
+    def scrape(url: str) -> None:
         try:
-            scrapes.append(parse_scrape(get(url)[1], public_url(url), time.monotonic()))
+            scrapes[url].append(parse_scrape(get(url)[1], public_url(url), time.monotonic()))
         except UnreachableError:
-            if not scrapes:  # later on, the server may only be restarting
+            if not scrapes[url]:  # later on, the server may only be restarting
                 raise
-        progress(index + 1, SAMPLES)
-    return scrapes
+
+    began = time.monotonic()
+    with ThreadPoolExecutor() as pool:
+        for index in range(SAMPLES):
+            time.sleep(max(began + window_s * index / (SAMPLES - 1) - time.monotonic(), 0))
+            list(pool.map(scrape, scrapes))
+            progress(index + 1, SAMPLES)
+    return {public_url(url).removesuffix("/metrics"): taken for url, taken in scrapes.items()}

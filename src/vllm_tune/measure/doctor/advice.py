@@ -1,34 +1,25 @@
-"""The evidence for a limit, and the change that lifts it."""
+"""One diagnosis of a running server: its limit, the evidence, and the change to make."""
 
-import math
-from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
 
-from vllm_tune.engine.defaults import (
-    CACHE_BYTES,
-    CPU_CACHE_GIB,
-    FRACTION,
-    LARGEST_BUDGET,
-    SEQS,
-    TOKENS,
-)
-from vllm_tune.measure.doctor.limits import Limit, Settings
+from vllm_tune.engine.defaults import CACHE_BYTES, FRACTION, SEQS, TOKENS
+from vllm_tune.measure.doctor.limits import Limit, Settings, apparent_budget, limits_reached
+from vllm_tune.measure.doctor.load import observed_workload
 from vllm_tune.measure.doctor.metrics import Observation
+from vllm_tune.measure.doctor.moves import Move, best_move
 from vllm_tune.rules.evaluation import Evaluation
-from vllm_tune.rules.finding import Finding, Severity
-from vllm_tune.search.cpu_memory import memory as cpu_memory
-from vllm_tune.settings.launch import Origin, Setting, Value
-from vllm_tune.units import MIB, power_of_two_above, round_up
+from vllm_tune.rules.finding import Finding
+from vllm_tune.settings.launch import Change
 
-Change = Mapping[str, Value]
-# Room for rounding to whole blocks, and for requests above the mean.
-CACHE_HEADROOM = 1.5
-POOR_ACCEPTANCE = 0.3
-UNVERIFIED = " (Add --config and a target to have the fit checked.)"
+# Below this gain, a fuller step only takes as much longer.
+WORTH_A_CHANGE = 1.05
+NO_TARGET = "Add --config and a target for a prediction, and to have the fit checked."
 VERDICTS = {
     Limit.IDLE: ("the server is idle", "Run this again under load."),
     Limit.UNKNOWN: (
         "there is too little evidence to name a limit",
-        "Sample for longer, or give several scrapes taken under load.",
+        "Sample for longer under load, and add --config or --log.",
     ),
     Limit.NONE: ("nothing binds: requests do not queue", "No change is needed."),
     Limit.HARDWARE: (
@@ -36,6 +27,83 @@ VERDICTS = {
         "Add replicas, or use faster hardware or a smaller model.",
     ),
 }
+# The key, the message, and what lifting the limit costs.
+KNOB_LIMITS = {
+    Limit.CACHE: (FRACTION, "the KV cache is full", "more memory, and slower tokens"),
+    Limit.BATCH: (SEQS, "the batch is at its widest", "slower tokens"),
+    Limit.BUDGET: (TOKENS, "steps use their whole token budget", "longer pauses between tokens"),
+    Limit.FRONT_END: (
+        "api-server-count",
+        "the API server is out of CPU",
+        "a core for each API server",
+    ),
+}
+
+
+class Verdict(NamedTuple):
+    limit: Limit
+    finding: Finding
+    move: Move | None = None
+
+
+def under_load(server: Evaluation, seen: Observation) -> Evaluation:
+    """One server with its share of the observed load, as users: a queue makes it a closed loop."""
+    load = observed_workload(seen)
+    users = load.concurrency or max(round(seen.in_flight), 1)
+    return server.under(load._replace(concurrency=users, target_qps=None).divided_by(seen.servers))
+
+
+def examine(seen: Observation, settings: Settings, server: Evaluation) -> Verdict:
+    """Of the limits that were reached, the one whose lifting helps most. `server` may be blank."""
+    reached = limits_reached(seen, settings, server.scenario.workload)
+    loaded = under_load(server, seen)
+    moves = {
+        limit: best_move(limit, _as_it_runs(loaded, limit, seen, settings), seen)
+        for limit in reached
+        if limit in KNOB_LIMITS
+    }
+    limit = max(
+        moves, key=lambda limit: move.score if (move := moves[limit]) else 1, default=reached[0]
+    )
+    move = moves.get(limit)
+    if move and not move.is_ceiling and move.score < WORTH_A_CHANGE:
+        limit, move = Limit.HARDWARE if limit in (Limit.BATCH, Limit.BUDGET) else limit, None
+    shown = "" if limit is Limit.IDLE else f" ({evidence(seen)})"
+    if limit in VERDICTS:
+        message, fix = VERDICTS[limit]
+        if limit is Limit.HARDWARE:
+            return Verdict(limit, Finding(limit.value, "warning", None, message + shown, fix))
+        return Verdict(limit, Finding(limit.value, "note", None, message + shown, fix))
+    key, message, cost = KNOB_LIMITS[limit]
+    if limit is Limit.CACHE and seen.most_running <= 1:
+        message = "one request fills the KV cache"
+    if limit is Limit.CACHE and move and not move.throughput:
+        move = None  # nothing says that it would enlarge the cache
+    fix = _advice(move, cost, seen) if move else _without_a_move(limit, seen, settings, server)
+    key, change = (move.change.settings[0].key, move.change) if move else (key, None)
+    return Verdict(
+        limit, Finding(limit.value, "warning", key, message + shown, fix, change=change), move
+    )
+
+
+def _as_it_runs(
+    server: Evaluation, limit: Limit, seen: Observation, settings: Settings
+) -> Evaluation:
+    """With what the log and the metrics say of its settings, since a config may be missing."""
+    seqs, budget = settings
+    facts = {
+        SEQS: seqs or (round(seen.most_running) if limit is Limit.BATCH else None),
+        TOKENS: budget or (apparent_budget(seen) if limit is Limit.BUDGET else None),
+        CACHE_BYTES: seen.cache_bytes,
+    }
+    effective = server.effective
+    known = {
+        SEQS: effective.max_num_seqs,
+        TOKENS: effective.max_num_batched_tokens,
+        CACHE_BYTES: effective.cache_bytes,
+    }
+    news = {key: value for key, value in facts.items() if value and value != known[key]}
+    return replace(server, launch=server.launch.what_if(news)) if news else server
 
 
 def evidence(seen: Observation) -> str:
@@ -54,123 +122,41 @@ def evidence(seen: Observation) -> str:
     return ", ".join(text.format(value) for text, value in figures.items() if value is not None)
 
 
-def advise(
-    limit: Limit, seen: Observation, settings: Settings, evaluation: Evaluation | None
-) -> Iterator[Finding]:
-    if limit in VERDICTS:
-        message, fix = VERDICTS[limit]
-        key = None
-    else:
-        lift = {
-            Limit.CACHE: _cache,
-            Limit.BATCH: _batch,
-            Limit.BUDGET: _budget,
-            Limit.FRONT_END: _front_end,
-        }
-        key, message, fix = lift[limit](seen, settings, evaluation)
-    severity: Severity = "warning" if key or limit is Limit.HARDWARE else "note"
-    shown = "" if limit is Limit.IDLE else f" ({evidence(seen)})"
-    yield Finding(limit.value, severity, key, message + shown, fix)
-    if seen.accepted_per_draft is not None and seen.accepted_per_draft < POOR_ACCEPTANCE:
-        message = (
-            f"a draft gains only {seen.accepted_per_draft:.2f} tokens, which does not repay it"
+def _advice(move: Move, cost: str, seen: Observation) -> str:
+    use = f"Use {move.change.options()}"
+    if move.is_ceiling:
+        gain = (
+            f"at most {move.throughput:.1f}x the throughput"
+            if move.throughput
+            else "a shorter queue"
         )
-        yield Finding(
-            "drafts-rejected",
-            "warning",
-            "speculative-config",
-            message,
-            "Use --unset speculative-config",
-        )
+        return f"{use} for {gain}. It costs {cost}. {NO_TARGET}"
+    gains = [f"{move.throughput:.2f}x the throughput"]
+    costs: list[str] = []
+    for name, ratio, now_s in (("TTFT", move.ttft, seen.ttft_s), ("TPOT", move.tpot, seen.tpot_s)):
+        if ratio and now_s:
+            shift = f"{name} {1e3 * now_s:,.0f} → {1e3 * now_s * ratio:,.0f} ms"
+            (costs if ratio > 1 else gains).append(shift)
+    return f"{use}. Predicted gain: {', '.join(gains)}. Cost: {', '.join(costs) or cost}."
 
 
-def _decisions(change: Change) -> list[Setting]:
-    return [Setting(key, value, "", Origin.USER, key.isupper()) for key, value in change.items()]
-
-
-def _first_that_fits(changes: Iterable[Change], evaluation: Evaluation | None) -> str | None:
-    """As options. Without a config and a target, the first change is taken on trust."""
-    for change in changes:
-        options = " ".join(decision.option() for decision in _decisions(change))
-        if not evaluation or not evaluation.estimate:
-            return f"Use {options}{UNVERIFIED}"
-        if not evaluation.changed(_decisions(change)).errors:
-            return f"Use {options}"
-    return None
-
-
-def _halves(start: int, above: float) -> Iterator[int]:
-    while start > above:
-        yield start
-        start //= 2
-
-
-def _cache(seen: Observation, _: Settings, evaluation: Evaluation | None) -> tuple[str, str, str]:
-    held = max(int(seen.running), 1)
-    fix = _first_that_fits(_larger_caches(seen, evaluation), evaluation)
-    if not fix:
-        fix = f"Use --set {SEQS}={held}, which is what the cache holds; or add memory or replicas."
-    if seen.preemptions and (not evaluation or evaluation.scenario.release.takes("watermark")):
-        fix += " A watermark of 0.05 cuts preemptions, at the cost of a later first token."
-    return CACHE_BYTES if CACHE_BYTES in fix else FRACTION, "the KV cache is full", fix
-
-
-def _larger_caches(seen: Observation, evaluation: Evaluation | None) -> Iterator[Change]:
-    growth = CACHE_HEADROOM * (seen.running + seen.waiting) / max(seen.running, 1)
-    found = evaluation and evaluation.estimate
-    size = seen.cache_bytes or (found.effective.cache_bytes if found else 0)
-    legacy: Change = (
-        {CPU_CACHE_GIB: None} if evaluation and CPU_CACHE_GIB in evaluation.launch.env else {}
+def _without_a_move(limit: Limit, seen: Observation, settings: Settings, server: Evaluation) -> str:
+    if limit is Limit.FRONT_END:
+        return "Give it more cores, so that it can have more API servers; or add replicas."
+    if limit is not Limit.CACHE:
+        return "A larger value does not fit; add replicas."
+    room = (
+        "Add memory or replicas"
+        if server.estimate
+        else f"Raise {FRACTION}, or add memory or replicas"
     )
-    for larger in _halves(round_up(int(size * growth), MIB), 1.2 * size):
-        yield {CACHE_BYTES: larger, **legacy}
-    if not evaluation or not evaluation.scenario or not found:
-        return
-    uncapped: dict[str, Value] = dict.fromkeys(
-        {FRACTION, "num-gpu-blocks-override"} & evaluation.launch.flags.keys()
-    )
-    if host := evaluation.scenario.cpu_host:
-        unlimited = evaluation.launch.what_if(uncapped)
-        uncapped |= {d.key: d.value for d in cpu_memory(unlimited, host, evaluation.scenario)}
-    grown = evaluation.changed(_decisions(uncapped)).estimate
-    if grown and grown.blocks > 1.02 * found.blocks:
-        yield uncapped
-
-
-def _batch(
-    seen: Observation, settings: Settings, evaluation: Evaluation | None
-) -> tuple[str, str, str]:
-    wanted = power_of_two_above(math.ceil(seen.running + seen.waiting))
-    if seen.cache_usage:  # no wider than the cache can hold
-        wanted = min(wanted, int(seen.running / seen.cache_usage))
-    budget = settings.max_num_batched_tokens
-    changes = (
-        {SEQS: seqs, **({TOKENS: 2 * seqs} if budget and seqs > budget else {})}
-        for seqs in _halves(wanted, seen.most_running)
-    )
-    fix = _first_that_fits(changes, evaluation) or "A wider batch does not fit; add replicas."
-    return SEQS, "the batch is at its widest", fix
-
-
-def _budget(
-    seen: Observation, settings: Settings, evaluation: Evaluation | None
-) -> tuple[str, str, str]:
-    current = settings.max_num_batched_tokens or math.ceil(seen.step_tokens or 2048)
-    prompt = math.ceil((seen.input_tokens or 0) + seen.running + seen.waiting)
-    wanted = min(power_of_two_above(max(4 * current, prompt, 2048)), LARGEST_BUDGET)
-    changes = ({TOKENS: tokens} for tokens in _halves(wanted, current))
-    fix = _first_that_fits(changes, evaluation) or "A larger budget does not fit; add replicas."
-    return TOKENS, "every step uses its whole token budget", fix
-
-
-def _front_end(
-    seen: Observation, _: Settings, evaluation: Evaluation | None
-) -> tuple[str, str, str]:
-    servers = 2 * (
-        evaluation.launch.number("api-server-count", seen.engines) if evaluation else seen.engines
-    )
-    fix = (
-        f"Use --set api-server-count={servers}, with a core for each, beside one for each "
-        "engine and GPU. If the work is streaming, a stream-interval of 4 helps too."
-    )
-    return "api-server-count", "the API server is out of CPU", fix
+    held = int(seen.running)
+    if held <= 1:
+        return f"{room}; or cap the length of answers, with max_tokens or a shorter max-model-len."
+    if not seen.preemptions or held >= (settings.max_num_seqs or held + 1):
+        return f"{room}."
+    narrower = Change.of({SEQS: held}).options()
+    fix = f"{room}. Until then, {narrower} is what the cache holds, and cuts the preemptions."
+    if server.scenario.release.takes("watermark") and "watermark" not in server.launch.flags:
+        fix += " A watermark of 0.05 also cuts them, at the cost of a later first token."
+    return fix

@@ -1,105 +1,128 @@
-"""Turn scrapes of `/metrics` into what happened between them."""
+"""What a server did between scrapes.
 
-import itertools
-import math
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
-from statistics import fmean
+Counters and histograms miss nothing, so they are the evidence wherever they can be. A gauge shows
+one instant, and no verdict rests on one reading of it.
+"""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean, median, median_high
 from typing import NamedTuple
 
-from prometheus_client.parser import text_string_to_metric_families
+from vllm_tune.measure.doctor.scrape import Scrape, Window
 
-from vllm_tune.errors import TuneError
-from vllm_tune.workload import Workload
-
-Series = dict[tuple[tuple[str, str], ...], float]
-
-
-class Scrape(NamedTuple):
-    series: dict[str, Series]
-    # When it was taken, if we took it.
-    time_s: float | None = None
+# A full batch loses a few requests at each step, and takes others in at the next.
+NEAR_THE_MOST = 0.97
+FULL = 0.9
 
 
-def parse_scrape(text: str, name: str, time_s: float | None = None) -> Scrape:
-    series: dict[str, Series] = defaultdict(dict)
-    # Buckets are most of a scrape, and sums and counts say all that we need.
-    lines = (line.strip() for line in text.splitlines())
-    wanted = [
-        line
-        for line in lines
-        if line.startswith(("vllm", "process_cpu")) and "_bucket{" not in line
-    ]
-    try:
-        for family in text_string_to_metric_families("\n".join(wanted)):
-            for sample in family.samples:
-                if math.isfinite(sample.value):
-                    short = sample.name.removeprefix("vllm:").removeprefix("vllm_")
-                    series[short][tuple(sorted(sample.labels.items()))] = sample.value
-    except (ValueError, IndexError):
-        series.clear()
-    if not series.keys() - {"process_cpu_seconds_total"}:
-        raise TuneError(f"{name} is not vLLM's metrics", "Use the server's /metrics page, whole.")
-    return Scrape(dict(series), time_s)
+class Gauges(NamedTuple):
+    """Of one engine, over the samples in which it had work."""
 
-
-@dataclass(frozen=True)
-class Observation:
-    """Gauges are those of the busiest engine; None is a figure that the scrapes lack."""
-
-    samples: int
-    engines: int
     running: float
     most_running: float
     waiting: float
-    # The share of samples in which requests were waiting.
-    queued_share: float
     cache_usage: float
-    in_flight: float = 0
+    # The share of samples with a queue; and of those, the share with `most_running` running.
+    queued_share: float
+    at_most_share: float
+    # The share of samples with no room in the cache for one more request like those running.
+    full_cache_share: float
+    # The median, the upper quartile and the most.
+    in_flight: float
+    high_in_flight: float
+    most_in_flight: float
+
+    @classmethod
+    def of(
+        cls, running: Sequence[float], waiting: Sequence[float], usage: Sequence[float]
+    ) -> "Gauges":
+        busy = [sample for sample in zip(running, waiting, usage, strict=True) if any(sample[:2])]
+        # Between one batch and the next, nothing is running for a moment.
+        working = [sample for sample in busy if sample[0]] or busy or [(0.0, 0.0, max(usage))]
+        running, waiting, usage = zip(*working, strict=True)
+        queued = [r >= NEAR_THE_MOST * max(running) for r, w, _ in working if w]
+        totals = sorted(r + w for r, w, _ in working)
+        return cls(
+            running=median_high(running),
+            most_running=max(running),
+            waiting=median(waiting),
+            cache_usage=median_high(usage),
+            queued_share=fmean(map(bool, waiting)),
+            at_most_share=fmean(queued or [0]),
+            in_flight=median_high(totals),
+            high_in_flight=totals[3 * (len(totals) - 1) // 4],
+            most_in_flight=totals[-1],
+            full_cache_share=fmean(u >= FULL or u + u / max(r, 1) > 1 for r, _, u in working),
+        )
+
+
+class EngineLoad(NamedTuple):
+    name: str
+    requests: float
+    tokens: float
+    in_flight: float
+    waiting: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Observation:
+    """Totals and means are over every engine. None is a figure that the scrapes lack."""
+
+    samples: int
+    # These are the gauges of the busiest engine.
+    running: float
+    most_running: float
+    waiting: float
+    cache_usage: float
+    queued_share: float
+    at_most_share: float
+    full_cache_share: float
+    # And these are summed.
+    in_flight: float
+    high_in_flight: float
+    most_in_flight: float
+    servers: int = 1
+    engines: int = 1
+    loads: tuple[EngineLoad, ...] = ()
+    seconds: float | None = None
     requests: float = 0
     tokens: float = 0
+    steps: float = 0
     preemptions: float = 0
+    requests_per_s: float | None = None
+    output_tokens_per_s: float | None = None
     input_tokens: float | None = None
     output_tokens: float | None = None
+    # The share of the requests that were no longer than each length.
+    input_shares: Mapping[float, float] = field(default_factory=dict)
+    output_shares: Mapping[float, float] = field(default_factory=dict)
     step_tokens: float | None = None
+    # The requests that decode in a step.
+    step_requests: float | None = None
     ttft_s: float | None = None
     token_gap_s: float | None = None
+    # Half of the gaps were no longer than this.
+    usual_gap_s: float | None = None
+    tpot_s: float | None = None
     queue_s: float | None = None
     prefill_s: float | None = None
     latency_s: float | None = None
     prefix_hit_rate: float | None = None
     accepted_per_draft: float | None = None
+    acceptance_rate: float | None = None
     front_end_cpu: float | None = None
-    requests_per_s: float | None = None
     cache_tokens: int | None = None
     cache_bytes: int | None = None
-
-    @property
-    def workload(self) -> Workload:
-        return Workload(
-            round(self.input_tokens or 0) or None,
-            round(self.output_tokens or 0) or None,
-            round(self.in_flight) or None,
-            target_qps=float(f"{self.requests_per_s:.3g}") if self.requests_per_s else None,
-        )
+    block_size: int | None = None
 
 
-class _Window:
-    def __init__(self, scrapes: Sequence[Scrape]) -> None:
-        self.scrapes = scrapes
+class _Fleet(NamedTuple):
+    windows: Sequence[Window]
 
-    def increase(self, name: str) -> float:
-        """Over the window, or since the server started if there is one scrape."""
-        values = [scrape.series.get(name, {}) for scrape in self.scrapes]
-        if len(values) == 1:
-            return sum(values[0].values())
-        return sum(
-            # A counter that fell was reset, and has counted from zero since.
-            value - before.get(labels, 0) if value >= before.get(labels, 0) else value
-            for before, after in itertools.pairwise(values)
-            for labels, value in after.items()
-        )
+    def increase(self, *names: str) -> float:
+        return sum(window.increase(name) for window in self.windows for name in names)
 
     def ratio(self, numerator: str, denominator: str) -> float | None:
         total = self.increase(denominator)
@@ -108,58 +131,105 @@ class _Window:
     def mean(self, histogram: str) -> float | None:
         return self.ratio(f"{histogram}_sum", f"{histogram}_count")
 
-    def gauge(self, *names: str) -> list[list[float]]:
-        """For each scrape, each engine's value."""
-        found = (next(filter(None, map(s.series.get, names)), {}) for s in self.scrapes)
-        return [list(series.values()) or [0.0] for series in found]
+    def shares(self, histogram: str) -> dict[float, float]:
+        below: Counter[float] = Counter()
+        for bound, count in (b for window in self.windows for b in window.buckets(histogram)):
+            below[bound] += round(count)
+        total = self.increase(f"{histogram}_count")
+        return {bound: below[bound] / total for bound in sorted(below)} if total else {}
 
-    def cache_setting(self, label: str) -> int | None:
-        labels = dict(next(iter(self.scrapes[-1].series.get("cache_config_info", {})), ()))
-        return int(labels[label]) if labels.get(label, "").isdecimal() else None
+
+TOKENS = ("prompt_tokens_total", "generation_tokens_total")
+REQUESTS, STEPS = "request_success_total", "iteration_tokens_total_count"
+SUMMED = ("in_flight", "high_in_flight", "most_in_flight")
+GAPS = "inter_token_latency_seconds"
 
 
 def observe(scrapes: Sequence[Scrape]) -> Observation:
-    window = _Window(scrapes)
-    running, waiting = window.gauge("num_requests_running"), window.gauge("num_requests_waiting")
-    usage = window.gauge("kv_cache_usage_perc", "gpu_cache_usage_perc")
-    # A sample of an idle moment says nothing about what binds under load.
-    busy = [i for i in range(len(scrapes)) if any(running[i]) or any(waiting[i])] or [0]
-    engines, gap = max(map(len, running)), window.mean("inter_token_latency_seconds")
-    first, last = scrapes[0].time_s, scrapes[-1].time_s
-    timed = last - first if first is not None and last is not None else None
-    # Saved scrapes carry no time, but a busy engine takes one step for each gap between tokens.
-    seconds = timed or (gap or 0) * window.increase("iteration_tokens_total_count") / engines
-    cpu = window.increase("process_cpu_seconds_total") if len(scrapes) > 1 else 0
-    requests = window.increase("request_success_total")
-    blocks, block_size = window.cache_setting("num_gpu_blocks"), window.cache_setting("block_size")
+    return observe_servers({"": scrapes})
+
+
+def observe_servers(servers: Mapping[str, Sequence[Scrape]]) -> Observation:
+    """The replicas of one deployment, by name."""
+    windows = [window for name, scrapes in servers.items() for window in _engines(name, scrapes)]
+    fleet, gauges = _Fleet(windows), list(map(_gauges, windows))
+    busiest = max(gauges, key=lambda engine: (engine.waiting, engine.in_flight))
+    seconds = max(window.timed_seconds or 0 for window in windows) or None
+    generated, requests = fleet.increase("generation_tokens_total"), fleet.increase(REQUESTS)
+    gaps = fleet.shares(GAPS)
+    blocks, block_size = map(windows[0].cache_setting, ("num_gpu_blocks", "block_size"))
     return Observation(
-        samples=len(scrapes),
-        engines=engines,
-        running=fmean(max(running[i]) for i in busy),
-        most_running=max(max(running[i]) for i in busy),
-        waiting=fmean(max(waiting[i]) for i in busy),
-        queued_share=fmean(any(waiting[i]) for i in busy),
-        cache_usage=fmean(max(usage[i]) for i in busy),
-        in_flight=fmean(sum(running[i]) + sum(waiting[i]) for i in busy),
+        **busiest._asdict()
+        | {name: sum(getattr(engine, name) for engine in gauges) for name in SUMMED},
+        samples=min(map(len, servers.values())),
+        servers=len(servers),
+        engines=len(windows),
+        loads=tuple(map(_load, windows, gauges)),
+        seconds=seconds,
         requests=requests,
-        tokens=sum(map(window.increase, ("prompt_tokens_total", "generation_tokens_total"))),
-        preemptions=window.increase("num_preemptions_total"),
-        input_tokens=window.mean("request_prompt_tokens"),
-        output_tokens=window.mean("request_generation_tokens"),
-        step_tokens=window.mean("iteration_tokens_total"),
-        ttft_s=window.mean("time_to_first_token_seconds"),
-        token_gap_s=gap,
-        queue_s=window.mean("request_queue_time_seconds"),
-        prefill_s=window.mean("request_prefill_time_seconds"),
-        latency_s=window.mean("e2e_request_latency_seconds"),
-        prefix_hit_rate=window.ratio("prefix_cache_hits_total", "prefix_cache_queries_total"),
-        accepted_per_draft=window.ratio(
+        tokens=fleet.increase(*TOKENS),
+        steps=fleet.increase(STEPS),
+        preemptions=fleet.increase("num_preemptions_total"),
+        requests_per_s=requests / seconds if seconds else None,
+        output_tokens_per_s=generated / seconds if seconds else None,
+        input_tokens=fleet.mean("request_prompt_tokens"),
+        output_tokens=fleet.mean("request_generation_tokens"),
+        input_shares=fleet.shares("request_prompt_tokens"),
+        output_shares=fleet.shares("request_generation_tokens"),
+        step_tokens=fleet.mean("iteration_tokens_total"),
+        step_requests=fleet.ratio(f"{GAPS}_count", STEPS),
+        ttft_s=fleet.mean("time_to_first_token_seconds"),
+        token_gap_s=fleet.mean(GAPS),
+        usual_gap_s=next((bound for bound, share in gaps.items() if share >= 0.5), None),
+        tpot_s=fleet.mean("request_time_per_output_token_seconds") or fleet.mean(GAPS),
+        queue_s=fleet.mean("request_queue_time_seconds"),
+        prefill_s=fleet.mean("request_prefill_time_seconds"),
+        latency_s=fleet.mean("e2e_request_latency_seconds"),
+        prefix_hit_rate=fleet.ratio("prefix_cache_hits_total", "prefix_cache_queries_total"),
+        accepted_per_draft=fleet.ratio(
             "spec_decode_num_accepted_tokens_total", "spec_decode_num_drafts_total"
         ),
-        front_end_cpu=cpu / seconds if cpu and seconds else None,
-        requests_per_s=requests / timed if timed else None,
-        cache_tokens=window.cache_setting("kv_cache_size_tokens")
+        acceptance_rate=fleet.ratio(
+            "spec_decode_num_accepted_tokens_total", "spec_decode_num_draft_tokens_total"
+        ),
+        front_end_cpu=max(map(_front_end_cpu, windows)) or None,
+        cache_tokens=windows[0].cache_setting("kv_cache_size_tokens")
         or (blocks or 0) * (block_size or 0)
         or None,
-        cache_bytes=window.cache_setting("kv_cache_memory_bytes"),
+        cache_bytes=windows[0].cache_setting("kv_cache_memory_bytes"),
+        block_size=block_size,
     )
+
+
+def _engines(server: str, scrapes: Sequence[Scrape]) -> list[Window]:
+    engines = sorted(set().union(*(scrape.engines() for scrape in scrapes)))
+    if len(engines) == 1:
+        return [Window(server, scrapes)]
+    return [
+        Window(f"{server} engine {e}".strip(), [s.of_engine(e) for s in scrapes]) for e in engines
+    ]
+
+
+def _gauges(window: Window) -> Gauges:
+    return Gauges.of(
+        window.gauge("num_requests_running"),
+        window.gauge("num_requests_waiting"),
+        window.gauge("kv_cache_usage_perc", "gpu_cache_usage_perc"),
+    )
+
+
+def _load(window: Window, gauges: Gauges) -> EngineLoad:
+    return EngineLoad(
+        name=window.name,
+        requests=window.increase(REQUESTS),
+        tokens=sum(map(window.increase, TOKENS)),
+        in_flight=gauges.in_flight,
+        waiting=gauges.waiting,
+    )
+
+
+def _front_end_cpu(window: Window) -> float:
+    # Saved scrapes carry no time, but a busy engine takes one step for each gap between tokens.
+    seconds = window.timed_seconds or (_Fleet([window]).mean(GAPS) or 0) * window.increase(STEPS)
+    is_known = seconds and len(window.scrapes) > 1
+    return window.increase("process_cpu_seconds_total") / seconds if is_known else 0

@@ -12,7 +12,8 @@ from vllm_tune.formats.config_yml import render_config
 from vllm_tune.formats.scripts import render_env
 from vllm_tune.measure.doctor.limits import Settings, binding_limit
 from vllm_tune.measure.doctor.log import read_log
-from vllm_tune.measure.doctor.metrics import Scrape, observe, parse_scrape
+from vllm_tune.measure.doctor.metrics import observe
+from vllm_tune.measure.doctor.scrape import Scrape, parse_scrape
 from vllm_tune.measure.doctor.start_up import start_findings
 from vllm_tune.measure.sweep.load import Load, Measurement, measure
 from vllm_tune.measure.sweep.server import Server, TrialError, serving
