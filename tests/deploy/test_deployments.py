@@ -22,6 +22,10 @@ from support import (
 )
 
 from vllm_tune.deploy.kubernetes.bind_ranks import shell_lines
+from vllm_tune.deploy.kubernetes.pods import BINDING_VARIABLES
+from vllm_tune.formats.launches.meaning import meaning
+from vllm_tune.formats.launches.survey import survey
+from vllm_tune.settings.flags import load_table
 
 
 def env_of(template):
@@ -266,3 +270,29 @@ def test_real_tools_accept_the_files(cli, kind, command, recipe):
     assert cli(f"convert {recipe} --emit {kind} --name a --set chat-template=/a%b/$.j2").status == 0
     checked = subprocess.run(command.split(), capture_output=True, text=True)
     assert (checked.returncode, checked.stderr) == (0, "")
+
+
+@pytest.mark.parametrize(
+    ("source", "kind", "path"),
+    [
+        ("qwen3-8b-h100 --gpu h100:2 --env A=b", "kubernetes", "kubernetes.yml"),
+        ("qwen3-8b-h100 --gpu h100:2 --env A=b", "compose", "compose.yml"),
+        ("qwen3-8b-h100 --gpu h100:2 --env A=b", "systemd", "a.service"),
+        ("qwen3-8b-xeon6 --cpu xeon6", "kubernetes", "kubernetes.yml"),
+        ("nodes.json", "kubernetes", "kubernetes.yml"),
+        ("roles.json", "kubernetes", "kubernetes.yml"),
+    ],
+)
+def test_check_reads_our_files_back_and_finds_the_same_launches(cli, source, kind, path):
+    write("nodes.json", MULTI_NODE), write("roles.json", PREFILL_DECODE)
+    planned = cli(f"convert {source} --emit {kind} --name a -o out --format json").json["processes"]
+    checked = cli(f"check out/{path} --format json").json
+    assert (checked["launches"], checked["findings"]) == (len(planned), [])
+    read = survey(f"out/{path}")
+    for process, found in zip(planned, read.launches, strict=True):
+        launch = meaning(found, read.files, load_table("0.36.0")).launch
+        # A pod fills in the placeholders, and works out its own binding.
+        fixed = {key: value for key, value in process["config"].items() if "$" not in str(value)}
+        assert fixed.items() <= launch.flags.items()
+        assert launch.flags.keys() - process["config"].keys() == {"host", "shutdown-timeout"}
+        assert process["env"].keys() - launch.env.keys() <= set(BINDING_VARIABLES)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from vllm_tune.errors import TuneError
 from vllm_tune.settings.launch import Launch, Origin, Setting
-from vllm_tune.settings.placeholders import names_in
+from vllm_tune.settings.placeholders import is_deferred
 
 FILE_FLAGS = ("chat-template", "reasoning-parser-plugin", "tool-parser-plugin")
 # The working folder of vLLM's images, which holds its examples/.
@@ -23,7 +23,7 @@ def named_files(launch: Launch) -> dict[str, str]:
     return {
         key: path
         for key, path in paths.items()
-        if re.fullmatch(r"[^/{}\s][^{}\n]*\.\w+", path) and not names_in(path)
+        if re.fullmatch(r"[^/{}\s][^{}\n]*\.\w+", path) and not is_deferred(path)
     }
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from vllm_tune.deploy.deployment import CACHE, Deployment
 from vllm_tune.deploy.images import working_folder
 from vllm_tune.settings.launch import Launch, Value
-from vllm_tune.settings.placeholders import names_in
+from vllm_tune.settings.placeholders import is_deferred
 
 
 class Kind(enum.Enum):
@@ -85,7 +85,7 @@ def _texts(key: str, value: Value) -> Iterator[str]:
         fields = value.items() if isinstance(value, dict) else enumerate(value)
         for field, item in fields:
             yield from _texts(key, item) if field not in ("name", "base_model_name") else ()
-    elif isinstance(value, str) and not names_in(value):
+    elif isinstance(value, str) and not is_deferred(value):
         yield value.split("=", 1)[-1] if key == "lora-modules" else value
 
 
