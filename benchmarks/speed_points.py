@@ -6,13 +6,15 @@ import shlex
 from pathlib import Path
 from typing import NamedTuple
 
+from shapes import SHAPES
+
 from vllm_tune.engine.estimate import Estimate, estimate
 from vllm_tune.engine.scenario import Scenario
 from vllm_tune.hardware.accelerators import parse_gpu_option
 from vllm_tune.hardware.detect import INSTRUCTION_SETS
 from vllm_tune.hardware.host import Host, NumaNode
 from vllm_tune.models.locate import from_folder
-from vllm_tune.models.reader import read_shape
+from vllm_tune.models.reader import ModelFiles, read_shape
 from vllm_tune.settings.argv import parse_argv
 from vllm_tune.settings.flags import load_table
 from vllm_tune.settings.launch import Launch, variable
@@ -22,6 +24,8 @@ from vllm_tune.workload import Workload
 RESULTS = Path(__file__).with_name("results")
 # Few sources state a CPU host's memory, and none of their runs was short of it.
 NODE_BYTES = 256 * GIB
+# Those of cpu_dtype.py: tokens in and out, users and requests.
+DTYPE_LOADS = {"decode, 1 at a time": (4, 32, 1, 2), "64 in, 16 out, 4 at a time": (64, 16, 4, 4)}
 XEON6_FLAGS = ("avx2", "avx512f", "avx512_bf16", "amx_bf16")
 # What each figure is called in the sources, and how to read it from a Performance.
 FIGURES = {
@@ -38,11 +42,13 @@ FIGURES = {
 
 class Point(NamedTuple):
     id: str
-    # hopper, gpu, cpu, or a set of this project's own runs.
+    # The row of the report: hopper, two cores, or a public gpu or cpu run.
     kind: str
     source: str
     model: str
     device: str
+    # The one machine type, where a source tells them apart.
+    machine: str
     launch: Launch
     scenario: Scenario
     estimate: Estimate
@@ -56,7 +62,9 @@ def shape(folder):
     return read_shape(from_folder(folder))
 
 
-def point(names, args, env, version, hardware, model, workload, measured, read_gb_s=None):
+def point(
+    names, args, env, version, hardware, model, workload, measured, read_gb_s=None, draft=None
+):
     table = load_table(version.split()[0])
     launch = parse_argv(args, table).apply(variable(*item) for item in env.items())
     host, gpus = (hardware, ()) if isinstance(hardware, Host) else (None, hardware)
@@ -66,6 +74,7 @@ def point(names, args, env, version, hardware, model, workload, measured, read_g
         host=host,
         gpus=gpus,
         model=model,
+        draft=draft,
         workload=workload,
         has_target=True,
     )
@@ -124,8 +133,9 @@ def public_point(row, folder):
         hardware = parse_gpu_option(f"{row['hardware']}:{row['count']}")
     args = row["server_args"].replace("--cuda-graph-sizes", "--max-cudagraph-capture-size")
     model = shape(folder / row["model_config"])
+    machine = row.get("host", {}).get("instance", row["hardware"]).partition("@")[0]
     return point(
-        (row["id"], row["kind"], row["set"], family(model), row["hardware"]),
+        (row["id"], row["kind"], row["set"], family(model), row["hardware"], machine),
         shlex.split(args),
         row.get("env") or {},
         row["vllm_version"],
@@ -152,7 +162,7 @@ def is_sound(row):
     return not is_collapsed or row["concurrency"] == 1
 
 
-def hopper_point(row, model, source):
+def hopper_point(row, model, source, draft=None):
     workload = Workload(
         input_tokens=row["input_len"],
         output_tokens=row["output_len"],
@@ -165,7 +175,7 @@ def hopper_point(row, model, source):
     keys |= {"ttft_p99": "ttft_p99_ms", "gap_p50": "itl_p50_ms", "gap_p99": "itl_p99_ms"}
     device = row["id"].split("-")[0]
     return point(
-        (row["id"], "hopper", source, family(model), device),
+        (row["id"], "hopper", source, family(model), device, device),
         row["args"],
         {},
         row["vllm_version"],
@@ -173,13 +183,54 @@ def hopper_point(row, model, source):
         model,
         workload,
         {name: row[key] for name, key in keys.items()},
+        draft=draft,
     )
 
 
+def own_h100_points():
+    own = json.loads((RESULTS / "h100_serving.json").read_text())
+    shapes = {name: read_shape(ModelFiles(config)) for name, config in own["models"].items()}
+    for row in own["points"]:
+        yield hopper_point(row, shapes[row["model"]], "own", shapes.get(row.get("draft")))
+
+
+def local_point(name, args, env, config, load, measured):
+    """A run of vLLM 0.32.0 on two Zen 3 cores."""
+    host = cpu_host(
+        "AMD EPYC Milan", {"sockets": 1, "numa_nodes": 1, "cores": 2, "flags": ["avx2"]}
+    )
+    model = read_shape(ModelFiles(config))
+    workload = Workload(*load[:3], requests=load[3])
+    names = (name, "two cores", "own", family(model), "zen3", "two cores")
+    return point(names, args, env, "0.32.0", host, model, workload, measured)
+
+
+def local_points(data):
+    smollm = data / "speed/public/models/HuggingFaceTB--SmolLM2-135M-Instruct/config.json"
+    keys = {"tokens": "output_tok_s", "tpot": "median_tpot_ms", "ttft": "median_ttft_ms"}
+    for run in json.loads((data / "cpu/runs.json").read_text())["runs"]:
+        measured = {name: run[key] for name, key in keys.items()}
+        config = json.loads(smollm.read_text())
+        yield local_point(run["id"], run["args"], run["env"], config, (256, 64, 8, 24), measured)
+    for run in json.loads((RESULTS / "cpu_dtype.json").read_text()):
+        args = ["--enforce-eager", "--max-model-len", "512", "--dtype", run["dtype"]]
+        for name in sorted(DTYPE_LOADS.keys() & run.keys()):
+            yield local_point(
+                f"{run['shape']}, {run['dtype']}, {name}",
+                args,
+                {"VLLM_CPU_NUM_OF_RESERVED_CPU": "0"},
+                SHAPES[run["shape"]],
+                DTYPE_LOADS[name],
+                {"tokens": run[name]},
+            )
+
+
 def load_points(data):
-    """`data` holds hopper/ and public/."""
-    data = Path(data)
+    """`data` holds cpu/, speed/hopper/ and speed/public/."""
+    yield from local_points(Path(data))
+    data = Path(data) / "speed"
     for row in filter(is_sound, json.loads((data / "hopper/serving.json").read_text())):
         yield hopper_point(row, shape(data / "hopper" / row["model_config"]), "hopper")
+    yield from own_h100_points()
     for file in sorted(data.glob("public/*.json")):
         yield from (public_point(row, file.parent) for row in json.loads(file.read_text()))

@@ -14,6 +14,8 @@ from vllm_tune.engine.defaults import FRACTION, LENGTH, SEQS, TOKENS, prefill_st
 from vllm_tune.engine.estimate import Estimate
 from vllm_tune.engine.overheads import is_measured
 from vllm_tune.engine.scenario import TARGET_OPTIONS
+from vllm_tune.engine.speed.curve import LoadPoint, load_curve
+from vllm_tune.engine.speed.performance import Performance
 from vllm_tune.errors import CannotEstimateError, UsageError
 from vllm_tune.hardware.accelerators import MAX_DEVICES, accelerator_of, platform_of
 from vllm_tune.rules.evaluation import Evaluation
@@ -22,10 +24,11 @@ from vllm_tune.search.fixes import Fix, advised, fixes
 from vllm_tune.settings.launch import Origin, Value
 from vllm_tune.settings.placeholders import unmark
 from vllm_tune.settings.ranks import Layout, local_ranks
+from vllm_tune.workload import Workload
 
 NO_ESTIMATE = "Start vLLM with `max-model-len: auto`, then run `vllm-tune doctor --log`."
-GPU_BASIS = "Overheads were measured on one H100 with vLLM 0.26.0"
-CPU_BASIS = "Overheads were measured on an AVX2 CPU with vLLM 0.32.0"
+GPU_BASIS = "Memory overheads were fitted on H100s, one and several, and on H200s"
+CPU_BASIS = "Memory overheads were measured on an AVX2 CPU with vLLM 0.32.0"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -89,6 +92,8 @@ class Explanation(Outline):
     spare_bytes: int
     total_bytes: int
     weights_bytes: int
+    # Part of the weights.
+    lora_bytes: int
     activation_bytes: int
     runtime_bytes: int
     graph_bytes: int
@@ -97,6 +102,18 @@ class Explanation(Outline):
     workload: Admission
     settings: Mapping[str, EffectiveValue]
     fixes: tuple[Fix, ...]
+    stated_workload: Workload
+    # None without a workload, and when `no_performance` says why there is no figure.
+    performance: Performance | None
+    no_performance: str | None
+    load_curve: tuple[LoadPoint, ...]
+
+    @property
+    def memory_parts(self) -> dict[str, int]:
+        overhead = self.activation_bytes + self.runtime_bytes + self.graph_bytes
+        cache = max(self.kv_cache_bytes, 0)
+        used = {"weights": self.weights_bytes, "overhead": overhead, "KV cache": cache}
+        return used | {"left free": max(self.total_bytes - sum(used.values()), 0)}
 
 
 def explain(options: ExplainOptions, inputs: Inputs | None = None) -> Explanation:
@@ -168,6 +185,7 @@ def _explanation(outline: Outline, evaluation: Evaluation, found: Estimate) -> E
         basis = GPU_BASIS + (
             "" if is_measured(scenario, found.effective) else "; the margin is wider here"
         )
+    performance, speed_gap = evaluation.performance, evaluation.speed_gap
     return Explanation(
         **vars(outline),
         verdict=_verdict(evaluation, found),
@@ -179,6 +197,7 @@ def _explanation(outline: Outline, evaluation: Evaluation, found: Estimate) -> E
         spare_bytes=found.spare_bytes,
         total_bytes=budget.total_bytes,
         weights_bytes=budget.weights_bytes,
+        lora_bytes=budget.lora_bytes,
         activation_bytes=budget.activation_bytes,
         runtime_bytes=budget.runtime_bytes,
         graph_bytes=budget.graph_bytes,
@@ -187,6 +206,10 @@ def _explanation(outline: Outline, evaluation: Evaluation, found: Estimate) -> E
         workload=_admission(evaluation, found),
         settings=_settings(evaluation, found),
         fixes=fixes(evaluation),
+        stated_workload=scenario.workload,
+        performance=performance,
+        no_performance=speed_gap.cause if speed_gap else None,
+        load_curve=load_curve(evaluation.launch, scenario, found) if performance else (),
     )
 
 

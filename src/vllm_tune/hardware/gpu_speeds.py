@@ -1,4 +1,4 @@
-"""A GPU's peak arithmetic and bandwidth, and what an all-reduce costs over its links."""
+"""A GPU's arithmetic and bandwidth, and what an all-reduce costs over its links."""
 
 import functools
 import json
@@ -22,7 +22,8 @@ class Link(NamedTuple):
 
 class GpuSpeed(NamedTuple):
     family: str
-    # Dense, for each precision that it has instructions for: half, fp8, int8, fp4.
+    # What a large product sustains within the power limit, for each precision that it has
+    # instructions for: half, fp8, int8, fp4.
     flops: dict[str, float]
     bytes_per_s: float
     link: str
@@ -37,9 +38,10 @@ def speed_of(gpu: Accelerator) -> GpuSpeed | None:
     if not (row := _table()["devices"].get(gpu.id)):
         return None
     cores, memory = _mig_shares(gpu) if gpu.is_mig else (1.0, 1.0)
+    share = cores * row["sustained"]
     return GpuSpeed(
         family=row["family"],
-        flops={name: tflops * 1e12 * cores for name, tflops in row["tflops"].items()},
+        flops={name: tflops * 1e12 * share for name, tflops in row["tflops"].items()},
         bytes_per_s=row["memory_gb_s"] * 1e9 * memory,
         link=row["link"],
     )

@@ -30,6 +30,8 @@ class Processor(NamedTuple):
     # One core's peak for each precision that it has instructions for.
     flops: dict[str, float]
     instruction_sets: tuple[str, ...]
+    # The cores that share one link to memory; 0 where they all share one mesh.
+    cores_per_chiplet: int
     # False when only its instruction sets chose the family.
     is_recognised: bool
 
@@ -59,6 +61,7 @@ def processor_of(host: Host) -> Processor | None:
         name=row["name"],
         flops=flops,
         instruction_sets=tuple(row["instruction_sets"] if sets is None else sets),
+        cores_per_chiplet=row.get("cores_per_chiplet", 0),
         is_recognised=is_recognised,
     )
 

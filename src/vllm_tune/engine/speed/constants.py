@@ -2,16 +2,20 @@
 
 import functools
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from vllm_tune.settings.release import Version
+
+# Measurements of earlier releases differ enough to need the `older_` constants.
+LEANER_FROM = {"gpu": (0, 11, 0), "cpu": (0, 24, 0)}
 # By group of hardware. A device multiplies those of its groups: gpu, cuda, hopper.
 Factors = Mapping[str, Mapping[str, float]]
 
 
 class Constants(NamedTuple):
-    """A share is of the data sheet's peak; a speed or a slowdown is relative to dense 16-bit."""
+    """A share is of the figure in hardware/; a speed or a slowdown is relative to dense 16-bit."""
 
     # Matrix products.
     bandwidth_share: float = 1
@@ -39,6 +43,8 @@ class Constants(NamedTuple):
     state_passes: float = 1
     expert_state_passes: float = 1
     logit_passes: float = 1
+    # The part of sampling that more cores do not shorten.
+    logit_ns: float = 0
     # The device's fixed time for each layer, and what some kinds of layer add.
     layer_us: float = 1
     expert_layer_us: float = 1
@@ -46,6 +52,7 @@ class Constants(NamedTuple):
     quantized_layer_us: float = 1
     batched_layer_us: float = 1
     older_layer_us: float = 1
+    older_sequence_us: float = 0
     eager_slowdown: float = 1
     # Collectives, against a benchmark of the link alone.
     link_latency_slowdown: float = 1
@@ -55,6 +62,7 @@ class Constants(NamedTuple):
     sequence_us: float = 1
     launch_us: float = 1
     piecewise_launch_us: float = 1
+    older_launch_slowdown: float = 1
     expert_launch_slowdown: float = 1
     recurrent_launch_slowdown: float = 1
     draft_step_us: float = 1
@@ -64,17 +72,23 @@ class Constants(NamedTuple):
     prompt_token_us: float = 1
     chunk_us: float = 1
     token_us: float = 1
-    # A CPU's bandwidth: what one core reads, and what any number on one node can.
+    # A CPU's bandwidth: what one core reads, what a chiplet's cores can, and what a node's can.
     core_gb_s: float = 1
+    chiplet_gb_s: float = 1
     node_gb_s: float = 1
+    # What `detect --calibrate` measures is taken at this share, and its surprise to this power.
     measured_read_share: float = 1
+    measured_read_trust: float = 0
     # Arithmetic grows as cores ** core_scaling.
     core_scaling: float = 1
     float32_share: float = 1
     # 16-bit arithmetic without instructions for it, against float32's peak.
     emulated_share: float = 1
+    older_emulated_speed: float = 1
     emulated_read_speed: float = 1
     shared_core_speed: float = 1
+    # What the API server and the engine take from workers that leave them no core.
+    front_end_cores: float = 0
 
 
 @functools.cache
@@ -91,9 +105,18 @@ def held_out_errors(basis: str) -> Mapping[str, list[float]]:
     return dict(_file()["errors"][basis])
 
 
-def constants_of(groups: Iterable[str], factors: Factors) -> Constants:
+def constants_of(groups: Sequence[str], version: Version, factors: Factors) -> Constants:
     values: dict[str, float] = {}
     for group in groups:
         for name, factor in factors.get(group, {}).items():
             values[name] = values.get(name, 1) * factor
-    return Constants(**values)
+    found = Constants(**values)
+    if version >= LEANER_FROM[groups[0]]:
+        return found
+    return found._replace(
+        layer_us=found.layer_us + found.older_layer_us,
+        sequence_us=found.sequence_us + found.older_sequence_us,
+        launch_us=found.launch_us * found.older_launch_slowdown,
+        piecewise_launch_us=found.piecewise_launch_us * found.older_launch_slowdown,
+        emulated_share=found.emulated_share * found.older_emulated_speed,
+    )

@@ -1,5 +1,6 @@
 """What the cores of a CPU rank are worth, given its binding, its neighbours and the quota."""
 
+import math
 from collections import Counter
 from typing import NamedTuple
 
@@ -24,14 +25,37 @@ WITHIN_SOCKET = Link(latency_s=40e-6, bytes_per_s=8e9)
 THROTTLED_SPEED = 0.5
 # Assumed: what an efficiency core does beside a performance core, which then waits for it.
 EFFICIENCY_CORE_SPEED = 0.5
-# Assumed: what the API server and the engine take from workers that leave them no core.
-FRONT_END_CORES = 0.25
+# Assumed: what memory on another node is worth.
+REMOTE_READ_SPEED = 0.6
+# The fixed times that grow when a thread is held up.
+THREAD_TIMES = ("layer_us", "batched_layer_us", "sequence_us", "logit_ns")
+KERNELS = ("amx", "avx512", "avx2")
+
+
+class Arithmetic(NamedTuple):
+    """Of one core, at the model's dtype."""
+
+    flops: float
+    own_kernel_flops: float
+    read_speed: float
 
 
 class Placed(NamedTuple):
+    # That of its memory.
     node: NumaNode
     cpus: tuple[int, ...]
     threads: int
+
+
+class Worth(NamedTuple):
+    """Of the slowest rank, which the others wait for."""
+
+    bytes_per_s: float
+    # Its arithmetic, in whole cores.
+    cores: float
+    thread_speed: float
+    # What all the ranks leave unused.
+    spare_cores: float
 
 
 def _placements(launch: Launch, host: Host, scenario: Scenario) -> list[Placed]:
@@ -81,28 +105,69 @@ def _cores(host: Host, busy: list[Placed], constants: Constants) -> list[tuple[f
     return worth
 
 
-def _peak_flops(processor: Processor, dtype: str, constants: Constants) -> tuple[float, float]:
-    """One core's arithmetic at this dtype, and its speed at reading weights."""
+def _arithmetic(processor: Processor, dtype: str, constants: Constants) -> Arithmetic:
+    sets, plain = processor.instruction_sets, processor.flops["float32"]
     if dtype == "float32":
-        return processor.flops["float32"] * constants.float32_share, 1
-    has_float16 = not {"amx_fp16", "arm_bf16"}.isdisjoint(processor.instruction_sets)
-    if "bfloat16" in processor.flops and (dtype == "bfloat16" or has_float16):
-        return processor.flops["bfloat16"] * constants.matmul_share, 1
-    return processor.flops["float32"] * constants.emulated_share, constants.emulated_read_speed
+        return Arithmetic(plain * constants.float32_share, plain * constants.float32_share, 1)
+    has_dtype = dtype == "bfloat16" or "amx_fp16" in sets or "arm_bf16" in sets
+    if has_dtype and (native := processor.flops.get("bfloat16", 0) * constants.matmul_share):
+        return Arithmetic(native, native, 1)
+    # oneDNN emulates 16 bits slowly, where vLLM's own kernels widen them to float32.
+    return Arithmetic(
+        flops=plain * constants.emulated_share,
+        own_kernel_flops=plain * constants.float32_share,
+        read_speed=constants.emulated_read_speed,
+    )
 
 
-def _node_bytes_per_s(host: Host, cores: float, constants: Constants) -> float:
-    """Each core adds bandwidth until the node's memory is what limits them."""
+def _node_bytes_per_s(
+    host: Host, processor: Processor, constants: Constants, cores: float, speed: float
+) -> float:
+    """Each core adds bandwidth, until its chiplet's link or the node's memory is what limits."""
 
-    def curve(count: float) -> float:
-        return float(((count * constants.core_gb_s) ** -2 + constants.node_gb_s**-2) ** -0.5) * 1e9
+    def curve(count: float, speed: float = 1) -> float:
+        limits = [count * speed * constants.core_gb_s, constants.node_gb_s]
+        if processor.cores_per_chiplet:
+            limits.append(max(count / processor.cores_per_chiplet, 1) * constants.chiplet_gb_s)
+        return 1e9 / math.hypot(*(1 / limit for limit in limits))
 
     if not host.memory_read_gb_s:
-        return curve(cores)
-    whole = sum(curve(len(host.cores_of(node))) for node in host.usable_nodes)
+        return curve(cores, speed)
+    expected = sum(curve(len(host.cores_of(node))) for node in host.usable_nodes)
     measured = host.memory_read_gb_s * 1e9 * constants.measured_read_share
-    # A plain read says only part of what a matrix product will get, so meet it half way.
-    return float(curve(cores) * (measured / whole) ** 0.5)
+    return float(curve(cores, speed) * (measured / expected) ** constants.measured_read_trust)
+
+
+def _link(host: Host, launch: Launch, busy: list[Placed], ranks: int) -> Link:
+    """Of the slowest group of this many ranks."""
+    if ranks > local_ranks(launch):
+        return all_reduce(NETWORK, ranks)
+    sockets = [host.socket_of(rank.node) for rank in busy]
+    crosses = any(len(set(sockets[n : n + ranks])) > 1 for n in range(0, len(busy), ranks))
+    base = ACROSS_SOCKETS if crosses else WITHIN_SOCKET
+    # Every rank reads every other's share.
+    return Link(base.latency_s * (ranks / 2) ** 0.5, base.bytes_per_s / max(ranks - 1, 1))
+
+
+def _slowest(
+    host: Host, processor: Processor, constants: Constants, busy: list[Placed], read_speed: float
+) -> Worth:
+    held = _cores(host, busy, constants)
+    on_node = dict.fromkeys((rank.node.id for rank in busy), 0.0)
+    for rank, (cores, _) in zip(busy, held, strict=True):
+        on_node[rank.node.id] += cores
+    available = min(len(host.allowed_cores), host.cpu_quota or math.inf)
+    spare = available - sum(on_node.values())
+    left = 1 - constants.front_end_cores / max(available, 1) if spare < 1 else 1
+    ranks = []
+    for rank, (cores, speed) in zip(busy, held, strict=True):
+        remote = len(set(rank.cpus).difference(rank.node.cpus)) / len(rank.cpus)
+        sharers, reading = on_node[rank.node.id], speed * left * read_speed
+        node_bytes_per_s = _node_bytes_per_s(host, processor, constants, sharers, reading)
+        bytes_per_s = node_bytes_per_s * cores / sharers * REMOTE_READ_SPEED**remote
+        scaled = min(cores, cores**constants.core_scaling)
+        ranks.append(Worth(bytes_per_s, scaled * speed * left, speed, spare))
+    return Worth(*map(min, zip(*ranks, strict=True)))
 
 
 def cpu_device(
@@ -115,51 +180,30 @@ def cpu_device(
             f"we have no speed figures for {host.cpu_model or 'this processor'}",
             "Give the host file a cpu_model or instruction_sets, or name a similar one with --cpu.",
         )
-    kernels = "amx" if "amx" in processor.instruction_sets else host.architecture
+    kernels = next((name for name in KERNELS if name in processor.instruction_sets), "arm")
     groups = ("cpu", kernels, processor.family)
-    constants = constants_of(groups, fit)
+    constants = constants_of(groups, scenario.version, fit)
     busy = _placements(launch, host, scenario)[: busy_replicas * layout.replica_ranks]
-    worth = _cores(host, busy, constants)
-    on_node: Counter[int] = Counter()
-    for rank, (cores, _) in zip(busy, worth, strict=True):
-        on_node.update({rank.node.id: cores})
-    available = min(len(host.allowed_cores), host.cpu_quota or len(host.allowed_cores))
-    spare = available - sum(on_node.values())
-    left = 1 - FRONT_END_CORES / available if spare < 1 else 1
-    core_flops, read_speed = _peak_flops(processor, effective.dtype, constants)
-    scale = left * min(cores**constants.core_scaling * speed for cores, speed in worth)
-    bytes_per_s = min(
-        _node_bytes_per_s(host, on_node[rank.node.id] * speed * read_speed * left, constants)
-        * (cores / on_node[rank.node.id])
-        for rank, (cores, speed) in zip(busy, worth, strict=True)
-    )
-
-    def link(ranks: int) -> Link:
-        if ranks > local_ranks(launch):
-            return all_reduce(NETWORK, ranks)
-        group_sockets = (
-            {host.socket_of(rank.node) for rank in busy[first : first + ranks]}
-            for first in range(0, len(busy), ranks)
-        )
-        base = ACROSS_SOCKETS if any(len(s) > 1 for s in group_sockets) else WITHIN_SOCKET
-        # Every rank reads every other's share.
-        return Link(base.latency_s * (ranks / 2) ** 0.5, base.bytes_per_s / max(ranks - 1, 1))
-
+    core = _arithmetic(processor, effective.dtype, constants)
+    bytes_per_s, cores, speed, spare = _slowest(host, processor, constants, busy, core.read_speed)
+    slowed = {name: getattr(constants, name) / speed for name in THREAD_TIMES}
     notes = {
         f"The processor is taken to be like {processor.name}": not processor.is_recognised,
         f"No {processor.name} was measured": processor.family not in fit,
         "Threads beyond a CPU quota were not measured": spare < 0 and host.is_throttled,
     }
-    has_int8 = "int8" in processor.flops
     int8 = processor.flops.get("int8", 0) * constants.matmul_share * constants.byte_matmul_speed
+    idle_threads = 0 if host.cpu_quota else len(host.allowed_cpus) - sum(r.threads for r in busy)
     return Device(
         groups=groups,
-        constants=constants,
+        constants=constants._replace(**slowed),
         bytes_per_s=bytes_per_s,
-        flops=core_flops * scale,
-        narrow_flops={"int8": int8 * scale} if has_int8 else {},
-        link=link(layout.tp),
-        expert_link=link(layout.tp * layout.dp),
-        spare_cores=max(spare, len(host.allowed_cpus) - sum(r.threads for r in busy), 1),
+        flops=core.flops * cores,
+        own_kernel_flops=core.own_kernel_flops * cores,
+        half_flops=_arithmetic(processor, "bfloat16", constants).flops * cores,
+        narrow_flops={"int8": int8 * cores} if int8 else {},
+        link=_link(host, launch, busy, layout.tp),
+        expert_link=_link(host, launch, busy, layout.tp * layout.dp),
+        spare_cores=max(spare, idle_threads, 1),
         unvalidated=tuple(note for note, applies in notes.items() if applies),
     )

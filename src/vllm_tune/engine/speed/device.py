@@ -24,6 +24,10 @@ class Device(NamedTuple):
     bytes_per_s: float
     # At the model's dtype.
     flops: float
+    # The same in attention and experts, where vLLM has kernels of its own.
+    own_kernel_flops: float
+    # At 16 bits, to which quantized weights are unpacked.
+    half_flops: float
     # At each narrower precision that it has instructions for.
     narrow_flops: Mapping[str, float]
     # Among the ranks of one replica, and among those that share the experts.
@@ -45,7 +49,7 @@ def gpu_device(launch: Launch, scenario: Scenario, effective: Effective, fit: Fa
     # Ranks move at the pace of the slowest.
     speed = min(filter(None, map(speed_of, gpus)), key=lambda speed: speed.bytes_per_s)
     groups = ("gpu", scenario.platform or "", speed.family)
-    constants = constants_of(groups, fit)
+    constants = constants_of(groups, scenario.version, fit)
     local = min(local_ranks(launch), GPUS_PER_MACHINE)
 
     def link(ranks: int) -> Link:
@@ -68,6 +72,8 @@ def gpu_device(launch: Launch, scenario: Scenario, effective: Effective, fit: Fa
         constants=constants,
         bytes_per_s=speed.bytes_per_s * constants.bandwidth_share,
         flops=flops * constants.matmul_share,
+        own_kernel_flops=flops * constants.matmul_share,
+        half_flops=speed.flops["half"] * constants.matmul_share,
         narrow_flops={
             name: peak * constants.matmul_share * speeds.get(name, constants.byte_matmul_speed)
             for name, peak in speed.flops.items()

@@ -13,6 +13,7 @@ from vllm_tune.engine.speed.step import Parts
 # A queue binds when it holds this share of the requests, and an API server when it is this busy.
 QUEUE_SHARE, BUSY_SHARE = 0.15, 0.9
 PREEMPTIONS_PER_REQUEST = 0.02
+FIXED_SHARE = 0.2
 SAMPLED_STEPS = 16
 
 
@@ -43,6 +44,9 @@ def latency(samples: Iterable[tuple[float, float]]) -> Latency:
 
 def _chunk_gaps(simulation: Simulation) -> Iterator[tuple[float, float]]:
     size, held, held_s = simulation.replica.front_end.chunk_steps, 0, 0.0
+    if size == 1:
+        yield from ((gap_s, steps * batch.decoders) for batch, steps, _, gap_s in simulation.runs)
+        return
     for batch, steps, _, gap_s in simulation.runs:
         if held and held + steps >= size:
             yield held_s + (size - held) * gap_s, batch.decoders
@@ -77,38 +81,46 @@ def _limit(simulation: Simulation, figures: Figures, shares: Parts) -> Limit:
         Limit.OVERHEAD: shares.overhead,
     }
     busiest = max(hardware, key=hardware.__getitem__)
-    if figures.waiting < QUEUE_SHARE * (figures.running + figures.waiting) or not simulation.queued:
+    if (
+        figures.waiting < QUEUE_SHARE * (figures.running + figures.waiting)
+        or not simulation.queued_s
+    ):
         return busiest
-    why = max(simulation.queued, key=simulation.queued.__getitem__)
-    # Steps that are full of arithmetic would gain nothing from being larger.
-    return busiest if why is Limit.BUDGET and hardware[Limit.COMPUTE] > 0.75 else why
+    why = max(simulation.queued_s, key=simulation.queued_s.__getitem__)
+    # A larger step would gain only by sharing out what every step pays once.
+    is_efficient = shares.weight_reads + shares.overhead < FIXED_SHARE
+    return busiest if why is Limit.BUDGET and is_efficient else why
 
 
 def figures_of(simulation: Simulation, users: float = 0, requests: float = 0) -> Figures:
     """`users` and `requests` are the real load's, which the simulation may have cut short."""
     replica, traffic, done = simulation.replica, simulation.traffic, simulation.done
-    scale, elapsed_s = traffic.scale, simulation.now_s - simulation.first_s
+    scale, elapsed_s = traffic.scale, simulation.now_s - simulation.recorded_from_s
     running = scale.weight * simulation.running_s / elapsed_s
-    waiting = scale.weight * sum(simulation.queued.values()) / elapsed_s
+    waiting = scale.weight * sum(simulation.queued_s.values()) / elapsed_s
     # The users left out would only have queued.
     left_out = max(users - scale.weight * traffic.users, 0) if traffic.users < math.inf else 0
     longer = 1 + left_out / waiting if left_out > scale.weight and waiting else 1
     weights, rate = _weights_and_rate(simulation, users, requests)
 
     # Waits that a crowd causes shrink with the simulated crowd. A prompt's own steps do not.
-    is_crowd = traffic.is_finite or not traffic.requests_per_s
+    is_crowd = traffic.is_finite or not traffic.gaps_s
     stretch = scale.shortening * longer - 1 if is_crowd else 0
     ttfts, tpots = [], []
     for request, weight in zip(done, weights, strict=True):
         ttft_s = request.first_s - request.sent_s
         served_s = request.first_s - request.ready_s - request.queued_s
-        ttft_s += stretch * max(ttft_s - 2 * served_s, 0) + replica.front_end.transit_s
+        is_in_burst = traffic.is_finite and request.number < traffic.users
+        ttft_s += (
+            stretch * max(ttft_s - served_s * (1 if is_in_burst else 2), 0)
+            + replica.front_end.transit_s
+        )
         ttfts.append((ttft_s, weight))
         if request.steps:
             tokens = request.steps * replica.limits.stride
             tpots.append(((request.last_s - request.first_s) / tokens, weight))
     shares = _step_shares(simulation)
-    preemptions = simulation.scheduler.preemptions - simulation.preemptions_before
+    sent = simulation.sent - traffic.counted.start
     figures = Figures(
         requests_per_s=rate,
         ttft_ms=latency(ttfts),
@@ -117,7 +129,7 @@ def figures_of(simulation: Simulation, users: float = 0, requests: float = 0) ->
         limit=Limit.OVERHEAD,
         running=running,
         waiting=waiting * longer,
-        preemptions_per_request=preemptions / (simulation.sent - traffic.counted.start),
+        preemptions_per_request=simulation.scheduler.preemptions / sent,
         step_shares=shares._asdict(),
     )
     return figures._replace(limit=_limit(simulation, figures, shares))
@@ -129,13 +141,13 @@ def _weights_and_rate(
     """How many requests each simulated one counts for, and the real requests a second."""
     traffic, done = simulation.traffic, simulation.done
     cohort, transit_s = traffic.scale.cohort, simulation.replica.front_end.transit_s
-    if traffic.requests_per_s and not traffic.is_finite:
-        return [1.0] * len(done), traffic.requests_per_s * cohort
+    if traffic.gaps_s and not traffic.is_finite:
+        return [1.0] * len(done), cohort * len(traffic.gaps_s) / sum(traffic.gaps_s)
     later = [r.last_s - r.sent_s + transit_s for r in done if r.number >= traffic.users]
     if not traffic.is_finite:  # by Little's law
         return [1.0] * len(done), cohort * traffic.users * len(later) / sum(later)
     duration_s, extra = simulation.delivered_s + transit_s, 0.0
-    if later and not traffic.requests_per_s:  # the rounds left out are like the later ones
+    if later and not traffic.gaps_s:  # the rounds left out are like the later ones
         extra = max(requests / users * traffic.users - len(done), 0)
         duration_s += extra * sum(later) / len(later) / traffic.users
     weights = [1 + extra / len(later) if r.number >= traffic.users else 1.0 for r in done]

@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from vllm_tune.engine.defaults import Effective
 from vllm_tune.engine.speed.device import Device
 from vllm_tune.engine.speed.work import Work
+from vllm_tune.engine.weights import Loading
 from vllm_tune.hardware.gpu_speeds import Link
 from vllm_tune.models.shape import Format, ModelShape
+
+INSTRUCTIONS = {"fp8": "fp8", "mxfp8": "fp8", "int8": "int8", "nvfp4": "fp4", "mxfp4": "fp4"}
 
 
 class Product(NamedTuple):
@@ -18,61 +20,71 @@ class Product(NamedTuple):
 
     def split(self, read_share: float, tokens: float, overlap: float) -> tuple[float, float]:
         """Their time, divided between reading and arithmetic by which of the two dominates."""
-        read, compute = (self.read_s * read_share) ** overlap, (self.token_s * tokens) ** overlap
+        read = (self.read_s * read_share) ** overlap
+        # The first token is multiplied as the weights stream past.
+        compute = (self.token_s * (tokens - 1)) ** overlap
         each = (read + compute) ** (1 / overlap - 1) if read else 0
         return read * each, compute * each
 
 
-def _arithmetic(stored: Format, device: Device) -> str | None:
+def _instructions(stored: Format, device: Device, is_expert: bool) -> str | None:
     """The narrow instructions that multiply by these weights; None if they are unpacked first."""
-    if stored.bits == 8:
-        return next((name for name in ("fp8", "int8") if name in device.narrow_flops), None)
-    is_float4 = stored.bits in (4.25, 4.5) and stored.block in (1, 16)
-    return "fp4" if is_float4 and "fp4" in device.narrow_flops else None
+    # Integers with a scale for each group, and MXFP4 experts, come with 16-bit activations.
+    if (stored.kind == "int8" and stored.bits > 8) or (stored.kind == "mxfp4" and is_expert):
+        return None
+    return name if (name := INSTRUCTIONS.get(stored.kind)) in device.narrow_flops else None
 
 
 def product(
-    parameters: Mapping[Format | None, float], device: Device, dtype_bytes: int, unpacking: float
+    parameters: Mapping[Format | None, float], device: Device, element: int, is_expert: bool = False
 ) -> Product:
+    constants = device.constants
+    plain, unpacked = device.flops, device.half_flops * constants.unpacking_matmul_speed
+    if is_expert:
+        plain = device.own_kernel_flops
+        unpacked = device.half_flops * constants.expert_unpacking_speed
     read_s = token_s = 0.0
     for stored, count in parameters.items():
-        bytes_per_s, flops = device.bytes_per_s, device.flops
-        if stored and (narrow := _arithmetic(stored, device)):
+        bytes_per_s, flops = device.bytes_per_s, plain
+        if stored and (narrow := _instructions(stored, device, is_expert)):
             flops = device.narrow_flops[narrow]
         elif stored:
-            bytes_per_s *= device.constants.unpacking_read_speed
-            flops *= unpacking
-        read_s += count * (stored.bits / 8 if stored else dtype_bytes) / bytes_per_s
+            bytes_per_s, flops = bytes_per_s * constants.unpacking_read_speed, unpacked
+        read_s += count * (stored.bits / 8 if stored else element) / bytes_per_s
         token_s += 2 * count / flops
     return Product(read_s, token_s)
 
 
 class Kernels:
     def __init__(
-        self, model: ModelShape, work: Work, device: Device, effective: Effective, spread: bool
+        self, model: ModelShape, work: Work, device: Device, loading: Loading, is_compiled: bool
     ) -> None:
-        """With `spread`, each rank holds whole experts, as under expert parallelism."""
-        self.work, self.device, self.layout = work, device, effective.layout
-        constants, element = device.constants, effective.dtype_bytes
-        self.dense = product(work.dense, device, element, constants.unpacking_matmul_speed)
-        self.head = product({None: work.head}, device, element, 1)
+        self.work, self.device, self.layout = work, device, loading.layout
+        constants, element, (tp, _, dp) = device.constants, loading.dtype_bytes, loading.layout
+        self.dense = product(work.dense, device, element)
+        self.head = product({None: work.head}, device, element)
         self.chosen_share = model.experts_per_token / model.experts if model.experts else 0
-        experts = product(work.experts, device, element, constants.expert_unpacking_speed)
-        ranks = self.layout.tp * self.layout.dp
-        uneven = constants.expert_parallel_slowdown ** (1 - 1 / ranks) if spread else 1
+        experts = product(work.experts, device, element, is_expert=True)
+        # Cut experts see every routed token on every rank. Whole ones see their own, unevenly.
+        routed, uneven = float(model.experts_per_token * dp), 1.0
+        if loading.expert_parallel:
+            routed /= tp * dp
+            uneven = constants.expert_parallel_slowdown ** (1 - 1 / (tp * dp))
         self.experts = Product(
-            read_s=experts.read_s * uneven / constants.expert_read_speed / self.layout.dp,
-            token_s=experts.token_s * uneven * self.chosen_share / constants.expert_matmul_speed,
+            read_s=experts.read_s * uneven / constants.expert_read_speed,
+            token_s=experts.token_s
+            * uneven
+            * self.chosen_share
+            * dp
+            / constants.expert_matmul_speed,
         )
         self.state_bytes = model.hidden_size * element
-        # Cut experts see every routed token on every rank; whole ones see only their own.
-        routed = model.experts_per_token * (1 / self.layout.tp if spread else self.layout.dp)
         passes = constants.state_passes * work.blocks / 2
-        passes *= 1 if effective.optimization_level else constants.eager_slowdown
+        passes *= 1 if is_compiled else constants.eager_slowdown
         passes += constants.expert_state_passes * routed * work.expert_layers
         self.token_s = passes * self.state_bytes / device.bytes_per_s
-        self.logits_s = constants.logit_passes * 4 * work.head / model.hidden_size
-        self.logits_s *= self.layout.tp / device.bytes_per_s
+        logit_s = constants.logit_passes * 4 / device.bytes_per_s + 1e-9 * constants.logit_ns
+        self.logits_s = logit_s * model.vocab_size if work.head else 0
 
     def times(self, tokens: float, padded: float) -> tuple[float, float, float]:
         """Seconds of reading weights, of arithmetic, and of collectives."""

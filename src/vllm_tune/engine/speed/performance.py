@@ -43,6 +43,9 @@ class Performance(NamedTuple):
     # Between the chunks of a stream, which may hold several tokens.
     itl_ms: Latency
     limit: Limit
+    # The mean lengths that it is for: as stated, or else typical ones.
+    input_tokens: int
+    output_tokens: int
     # The p99 limits that were asked for, by latency: ttft, tpot or itl.
     objectives: Mapping[str, float]
     # The stated rate, and whether the server keeps up with it.
@@ -75,16 +78,6 @@ class Performance(NamedTuple):
         """The tightest objective over its p99: below 1, it is missed."""
         ratios = (ms / max(self.latency(name).p99, 1e-3) for name, ms in self.objectives.items())
         return min(ratios, default=None)
-
-    @property
-    def clearly_misses(self) -> bool:
-        """Whether an objective or the rate is missed by more than the error band."""
-        late = (
-            self.latency(name).p99 / (1 + getattr(self.error, name)) > ms
-            for name, ms in self.objectives.items()
-        )
-        best_rate = self.requests_per_s * (1 + self.error.output_tokens_per_s)
-        return any(late) or (self.sustained is False and best_rate < (self.target_qps or 0))
 
     def judged(self) -> "Performance":
         """A rate that is not kept up is a miss, but keeping up alone gives no verdict."""

@@ -44,6 +44,8 @@ def predict(
         tpot_ms=figures.tpot_ms,
         itl_ms=figures.itl_ms,
         limit=figures.limit,
+        input_tokens=replica.input_tokens,
+        output_tokens=replica.output_tokens,
         objectives=workload.objectives,
         target_qps=workload.target_qps,
         sustained=sustained,
@@ -80,15 +82,11 @@ def _at_a_rate(replica: Replica, workload: Workload, rate: float) -> tuple[Figur
     if NEAR_SATURATION * capacity < rate < capacity / NEAR_SATURATION:
         full, replicas = _with_users(replica, steady, min(cap, 1.25 * screen.width + count))
         capacity = full.requests_per_s * replicas
-    running = min(screen.in_flight(rate), cap) / count
-    load = traffic.steady_arrivals(replica, rate / count, running, workload.length_spread or 0)
-    requests = math.ceil((workload.requests or 0) / count / load.scale.weight)
-    if 0 < requests <= traffic.MOST_REQUESTS:
-        load = load._replace(counted=range(requests), is_finite=True)
-    elif rate >= capacity:
+    requests = workload.requests / count if workload.requests else None
+    spread = workload.length_spread or 0
+    load = traffic.arrivals(replica, rate / count, cap / count, requests, spread)
+    if rate >= capacity and not load.is_finite:
         lasts_s = workload.requests / rate / 2 if workload.requests else OVERLOAD_S
         backlog = screen.in_flight(capacity) + (rate - capacity) * lasts_s
         return *_with_users(replica, steady, min(cap, backlog + count)), False
-    if cap < math.inf:
-        load = load._replace(users=max(round(cap / count / load.scale.weight), 1))
     return figures_of(Simulation(replica, load).run()), count, rate < capacity

@@ -69,12 +69,12 @@ def replica_of(launch: Launch, scenario: Scenario, estimate: Estimate, fit: Fact
     else:
         device = gpu_device(launch, scenario, effective, fit)
     role = launch.mapping("kv-transfer-config").get("kv_role")
-    is_pooling = model.is_pooling or launch.text("runner") == "pooling"
+    is_pooling = effective.is_pooling
     input_tokens, output_tokens = _lengths(scenario, estimate, is_pooling or role == "kv_producer")
     limits = _limits(launch, scenario, estimate, input_tokens, output_tokens)
     if role == "kv_consumer":  # its prompts arrive computed
         limits = limits._replace(received_prompts=True)
-    is_quantized = bool(model.quantization or launch.text("quantization"))
+    is_quantized = effective.quantization is not None
     notes = {
         "Pipeline parallelism was not measured": effective.layout.pp > 1,
         "Prefill/decode serving was not measured, and the transfer is not counted": bool(role),

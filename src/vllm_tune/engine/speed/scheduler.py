@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 from vllm_tune.engine.speed.step import Batch
 
+NEVER = 1 << 30
+
 
 class Limits(NamedTuple):
     token_budget: float
@@ -59,126 +61,142 @@ class Scheduler:
         # In the order of admission, since the newest is the one to be preempted.
         self.decoding: dict[int, Request] = {}
         self.finishes: list[tuple[int, int]] = []
-        self.step = self.preemptions = 0
-        # Tokens of the decoders, of the admitted prompts, and that decoding has ever added.
-        self.context = self.reserved = self.grown = 0.0
+        self.step = self.running = self.preemptions = 0
+        self.own_blocks = limits.request_blocks - limits.token_blocks * limits.shared_tokens
+        # Tokens in the cache: of the decoders, of the prompts so far, and that it ever gained.
+        self.context = self.prefilled = self.grown = 0.0
         self.cached_tokens = 0
         self.is_cache_full = False
 
-    @property
-    def running(self) -> int:
-        return len(self.decoding) + len(self.prefilling)
-
     def _free_blocks(self) -> float:
-        limits = self.limits
-        each = limits.request_blocks - limits.token_blocks * limits.shared_tokens
-        tokens = self.context + self.reserved + limits.shared_tokens
-        return limits.blocks - each * self.running - limits.token_blocks * tokens
+        tokens = self.context + self.prefilled + self.limits.shared_tokens
+        return (
+            self.limits.blocks - self.own_blocks * self.running - self.limits.token_blocks * tokens
+        )
 
-    def plan(self, now_s: float) -> tuple[Batch, int]:
-        """The next batch, and for how many steps it stays the same if no request arrives."""
-        limits, decoding = self.limits, self.decoding
-        growth, free = limits.token_blocks * limits.stride, self._free_blocks()
-        preempted = False
-        while free < growth * len(decoding) and self.running > 1:
+    def plan(self, now_s: float, weight: float = 1, cohort: float = 1) -> tuple[Batch, int]:
+        """The next batch, and for how many steps it stays the same if no request arrives.
+
+        In the batch, a decoder counts `weight` times, and a prompt `cohort` times.
+        """
+        self.is_cache_full, prefilling = False, self.prefilling
+        repeats = self._plan_decoders() if self.decoding else NEVER
+        decoders, prompts, tokens, depth = len(self.decoding), 0, 0.0, 0.0
+        if prefilling or self.waiting:
+            repeats = min(repeats, self._plan_prompts(now_s))
+            # Each context is that of the middle of the run.
+            for request in prefilling:
+                prompts, tokens = prompts + 1, tokens + request.chunk
+                depth += request.chunk * (request.computed + request.chunk * repeats / 2)
+        growth = self.limits.stride * (repeats - 1) / 2
+        context = self.context / decoders + growth if decoders else 0
+        depth = depth / tokens if tokens else 0
+        return Batch(decoders * weight, context, prompts * cohort, tokens * cohort, depth), repeats
+
+    def _plan_decoders(self) -> int:
+        """Make room for their next tokens. Gives the steps until one ends or the room does."""
+        decoding, growth = self.decoding, self.limits.token_blocks * self.limits.stride
+        while (free := self._free_blocks()) < growth * len(decoding) and self.running > 1:
             self._preempt()
-            preempted, free = True, self._free_blocks()
-        decoders, repeats = len(decoding), 1 << 30
-        if decoders:
-            repeats = self._next_finish() - self.step
-            if growth and 0 < free < growth * decoders * repeats:
-                repeats = max(int(free / (growth * decoders)), 1)
-        prompts, tokens, depth = 0, 0.0, 0.0
+        if not decoding:
+            return NEVER
+        steps, each_step = self.finishes[0][0] - self.step, growth * len(decoding)
+        return int(free / each_step) or 1 if 0 < free < each_step * steps else steps
+
+    def _plan_prompts(self, now_s: float) -> int:
+        """Share out what is left of the budget. Gives the steps until a chunk would differ."""
+        limits, prefilling, decoders = self.limits, self.prefilling, len(self.decoding)
         budget = limits.token_budget - limits.decode_tokens * decoders
         is_alone = self.running + len(self.waiting) == 1
-        most = math.inf if is_alone else limits.long_prefill_threshold or math.inf
-        self.is_cache_full = preempted
-        while prompts < len(self.prefilling) or (
-            budget >= 1 and not preempted and self.waiting and self._admit(budget, now_s)
-        ):
-            request = self.prefilling[prompts]
+        most = NEVER if is_alone else limits.long_prefill_threshold or NEVER
+        index, repeats, taken = 0, NEVER, limits.token_blocks * limits.stride * decoders
+        while index < len(prefilling) or (self.waiting and self._admit(budget, taken, now_s)):
+            request = prefilling[index]
             left = request.length - request.computed
-            chunk = min(left, most, max(budget, 1)) if limits.chunked_prefill else left
-            repeats = min(repeats, int(left / chunk))
-            request.chunk, budget = chunk, budget - chunk
-            prompts, tokens = prompts + 1, tokens + chunk
-            depth += chunk * request.computed
-        # Each figure is that of the middle of the run.
-        for request in self.prefilling:
-            depth += request.chunk * request.chunk * repeats / 2
-        context = self.context / decoders + limits.stride * (repeats - 1) / 2 if decoders else 0
-        return Batch(decoders, context, prompts, tokens, depth / (tokens or 1)), repeats
+            request.chunk = min(left, most, max(budget, 1)) if limits.chunked_prefill else left
+            needed = taken + limits.token_blocks * request.chunk
+            if needed > self._free_blocks() and self.running > 1:
+                self._preempt()
+                continue
+            index, budget, taken = index + 1, budget - request.chunk, needed
+            repeats = min(repeats, int(left / request.chunk))
+        if index and repeats > 1 and taken * repeats > (free := self._free_blocks()) > 0:
+            return int(free / taken) or 1
+        return repeats
 
-    def _next_finish(self) -> int:
-        while True:
-            step, number = self.finishes[0]
-            if (request := self.decoding.get(number)) and request.last_step == step:
-                return step
-            heapq.heappop(self.finishes)  # it was preempted
-
-    def _admit(self, budget: float, now_s: float) -> bool:
-        """Start the first in the queue, if there is room for its whole prompt."""
+    def _admit(self, budget: float, taken_blocks: float, now_s: float) -> bool:
+        """Start the first in the queue, if there is room now for its whole prompt."""
         limits, request, running = self.limits, self.waiting[0], self.running
         own_tokens = request.length - limits.shared_tokens
-        if running >= limits.width:
+        if running >= limits.width or budget < 1 or self.is_cache_full:
             return False
         if self.prefilling and not limits.chunked_prefill and own_tokens > budget:
             return False
         needed = limits.request_blocks + limits.token_blocks * own_tokens
-        if running and needed > self._free_blocks():
+        if running and taken_blocks + needed > self._free_blocks():
             self.is_cache_full = True
             return False
-        cached = request.length if limits.received_prompts else self.cached_tokens
+        cached = request.length if limits.received_prompts else request.computed
         if request.evicted_at is None:
             request.queued_s = now_s - request.ready_s
-        elif limits.prefix_caching:  # its blocks stay cached until the others need them
-            cached = max(cached, request.length - (self.grown - request.evicted_at))
-        request.computed = max(min(cached, request.length - 1), 0)
-        self.reserved += request.length
+        else:  # its blocks stay cached until the others need them
+            cached = cached - (self.grown - request.evicted_at) if limits.prefix_caching else 0
+        request.computed = min(max(cached, self.cached_tokens), request.length - 1)
+        self.prefilled += request.computed
+        self.running += 1
         self.prefilling.append(self.waiting.popleft())
         return True
 
     def _preempt(self) -> None:
         if self.prefilling:
             request = self.prefilling.pop()
-            self.reserved -= request.length
-            request.evicted_at = self.grown - (request.length - request.computed)
+            self.prefilled -= request.computed
         else:
             _, request = self.decoding.popitem()
+            self.finishes.remove((request.last_step, request.number))
+            heapq.heapify(self.finishes)
             request.steps_left = request.last_step - self.step
             request.length -= request.steps_left * self.limits.stride
-            request.last_step, request.evicted_at = -1, self.grown
+            request.computed = request.length
             self.context -= request.length
+        request.evicted_at = self.grown
         self.waiting.appendleft(request)
-        self.preemptions += 1
+        self.running, self.preemptions = self.running - 1, self.preemptions + 1
+        self.is_cache_full = True
 
     def advance(self, steps: int) -> tuple[list[Request], list[Request]]:
         """Run the planned batch. Gives the requests that ended a prompt, and those now done."""
-        stride, decoding = self.limits.stride, self.decoding
-        growth = steps * stride * len(decoding)
+        decoding, finishes = self.decoding, self.finishes
+        growth = steps * self.limits.stride * len(decoding)
         self.step += steps
         self.context += growth
         self.grown += growth
         started, finished = [], []
-        while decoding and self._next_finish() <= self.step:
-            request = decoding.pop(heapq.heappop(self.finishes)[1])
+        while finishes and finishes[0][0] <= self.step:
+            request = decoding.pop(heapq.heappop(finishes)[1])
             self.context -= request.length
             finished.append(request)
         for request in self.prefilling:
-            request.computed += request.chunk * steps
-            if request.length - request.computed >= 0.5:
-                continue
-            started.append(request)
-            self.reserved -= request.length
-            if not request.steps_left:
-                finished.append(request)
-                continue
-            self.context += request.length
-            request.length += request.steps_left * stride
-            request.last_step = self.step + request.steps_left
-            decoding[request.number] = request
-            heapq.heappush(self.finishes, (request.last_step, request.number))
-        if started:
+            growth = request.chunk * steps
+            request.computed += growth
+            self.prefilled += growth
+            self.grown += growth
+            if request.length - request.computed < 0.5:
+                started.append(request)
+        for request in started:
+            self.prefilling.remove(request)
+            self.prefilled -= request.computed
             self.cached_tokens = self.limits.shared_tokens
-            self.prefilling = [r for r in self.prefilling if r not in started]
+            if request.steps_left:
+                self._start_decoding(request)
+            else:
+                finished.append(request)
+        self.running -= len(finished)
         return started, finished
+
+    def _start_decoding(self, request: Request) -> None:
+        self.context += request.length
+        request.length += request.steps_left * self.limits.stride
+        request.last_step = self.step + request.steps_left
+        self.decoding[request.number] = request
+        heapq.heappush(self.finishes, (request.last_step, request.number))

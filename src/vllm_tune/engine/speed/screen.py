@@ -49,14 +49,8 @@ class Screen(NamedTuple):
     def requests_per_s_at(self, users: float) -> float:
         """With this many users in a steady state."""
         replica, limits, new = self.replica, self.replica.limits, self.replica.new_tokens
-        steps, front_end = replica.decode_steps, replica.front_end
-        running = min(max(users / replica.copies, 1), replica.seats)
-        # Requests that start in a step: as many as leave it, or as the budget has room for.
-        starts = min(
-            running / (steps + math.ceil(new / limits.token_budget)),
-            limits.token_budget / (new + steps * limits.decode_tokens),
-        )
-        plain = Batch(starts * steps, self._context)
+        starts, front_end = self._starts(users), replica.front_end
+        plain = Batch(starts * replica.decode_steps, self._context)
         # Where prompts are rare, a few steps hold whole ones and the rest hold none.
         room = max(limits.token_budget - plain.decoders * limits.decode_tokens, 1)
         tokens = max(starts * new, min(new, room, limits.long_prefill_threshold or new))
@@ -64,15 +58,31 @@ class Screen(NamedTuple):
         share = starts * new / tokens
         step_s = share * replica.cost.seconds(mixed)[0]
         step_s += (1 - share) * replica.cost.seconds(plain)[0]
-        front_end_s = front_end.request_s + front_end.output_s * (steps + 1)
+        front_end_s = front_end.request_s + front_end.output_s * (replica.decode_steps + 1)
         return replica.copies * min(starts / step_s, 1 / front_end_s)
 
+    def decoders(self, users: float) -> float:
+        """How many of these users are past their prompts, in a steady state."""
+        return self._starts(users) * self.replica.decode_steps * self.replica.copies
+
     def in_flight(self, requests_per_s: float) -> float:
-        """About the fewest users, as a power of two, that reach this rate."""
-        users = float(self.replica.copies)
-        while users < self.width and self.requests_per_s_at(users) < requests_per_s:
-            users *= 2
-        return min(users, self.width)
+        """About the fewest users that reach this rate, or the most that can run."""
+        low, high = float(self.replica.copies), max(self.width, self.replica.copies)
+        while high > 1.1 * low:
+            middle = math.sqrt(low * high)
+            is_short = self.requests_per_s_at(middle) < requests_per_s
+            low, high = (middle, high) if is_short else (low, middle)
+        return high
+
+    def _starts(self, users: float) -> float:
+        """The requests that start in a step: as many as leave it, or as the budget can take."""
+        replica, limits, new = self.replica, self.replica.limits, self.replica.new_tokens
+        running = min(max(users / replica.copies, 1), replica.seats)
+        chunk = min(limits.token_budget, limits.long_prefill_threshold or new)
+        return min(
+            running / (replica.decode_steps + math.ceil(new / chunk)),
+            limits.token_budget / (new + replica.decode_steps * limits.decode_tokens),
+        )
 
     @property
     def _context(self) -> float:

@@ -1,17 +1,21 @@
 """The requests that a simulation sends, and the scale at which a large load is simulated."""
 
 import functools
+import itertools
 import math
 import random
 from typing import NamedTuple
 
 from vllm_tune.engine.speed.replica import Replica
+from vllm_tune.engine.speed.screen import Screen
 
 # A simulation keeps about this many requests running, and shortens no reply below as many steps.
 DETAIL = 96
 # Beyond these, a queue is longer and a finite run lasts longer, but nothing new happens.
-MOST_USERS, MOST_REQUESTS = 2 * DETAIL, 7 * DETAIL
-DRAWS = 256
+MOST_USERS, MOST_REQUESTS = 2 * DETAIL, 4 * DETAIL
+DRAWS = 192
+# Of the first sixty seeds, the one whose gaps queue most like an endless Poisson stream.
+TYPICAL_SEED = 18
 
 
 class Scale(NamedTuple):
@@ -42,17 +46,20 @@ class Traffic(NamedTuple):
     scale: Scale
     # The requests that are counted, by their number.
     counted: range
+    length_spread: float
     # The most in flight; with no rate, that many are at all times.
     users: float = math.inf
-    requests_per_s: float | None = None
-    length_spread: float = 0
-    # A finite run stops sending. In a steady one, the first replies end evenly apart.
+    # The time between arrivals, over and over; none if each user sends when its reply ends.
+    gaps_s: tuple[float, ...] = ()
+    # A steady state opens with this many requests part way through their replies.
+    settled: int = 0
+    # A finite run stops sending after its counted requests.
     is_finite: bool = False
 
 
 @functools.cache
 def draws(seed: int) -> list[float]:
-    """Evenly spaced shares in a fixed, shuffled order, so that a short run has the right mean."""
+    """Shares in a fixed order. Every 32 cover the range, so that a short run has the right mean."""
     generator, shares = random.Random(seed), []
     for _ in range(DRAWS // 32):
         block = [(index + generator.random()) / 32 for index in range(32)]
@@ -61,28 +68,57 @@ def draws(seed: int) -> list[float]:
 
 
 @functools.cache
-def poisson_gaps() -> list[float]:
-    """Exponential, with a mean of 1, and free to bunch up over many requests."""
-    generator = random.Random(0)
-    gaps = [-math.log((index + 0.5) / DRAWS) for index in range(DRAWS)]
-    return sorted(gaps, key=lambda _: generator.random())
+def _exponentials() -> list[float]:
+    generator = random.Random(TYPICAL_SEED)
+    quantiles = [-math.log((index + 0.5) / DRAWS) for index in range(DRAWS)]
+    return sorted(quantiles, key=lambda _: generator.random())
+
+
+def ages(count: int) -> list[float]:
+    """How far through their replies independent users are, oldest first."""
+    gaps = itertools.islice(itertools.cycle(_exponentials()), count + 1)
+    *times, end = itertools.accumulate(gaps)
+    return [1 - time / end for time in times]
+
+
+def _poisson_gaps(rate: float, count: int) -> tuple[float, ...]:
+    """Exponential, and scaled to the exact rate, as `vllm bench serve` scales its own."""
+    gaps = _exponentials()[:count]
+    factor = len(gaps) / sum(gaps) / rate
+    return tuple(factor * gap for gap in gaps)
 
 
 def steady_users(replica: Replica, users: float, spread: float) -> Traffic:
     scale = Scale.of(replica, users)
     simulated = min(max(round(users / scale.weight), 1), MOST_USERS)
-    counted = max(min(simulated * (32 if spread else 3), DETAIL), simulated)
-    return Traffic(scale, range(simulated, simulated + counted), simulated, None, spread)
+    counted = min(simulated * (32 if spread else 4), DETAIL)
+    decoders = Screen(replica).decoders(users * replica.copies) / replica.copies
+    return Traffic(
+        scale=scale,
+        counted=range(simulated, simulated + counted),
+        length_spread=spread,
+        users=simulated,
+        settled=min(round(decoders / scale.weight), simulated),
+    )
 
 
 def finite_users(replica: Replica, users: float, requests: float, spread: float) -> Traffic:
     steady = steady_users(replica, users, spread)
-    rounds = min(requests / users, MOST_REQUESTS // steady.users, 32 if spread else 4)
-    return steady._replace(counted=range(round(rounds * steady.users)), is_finite=True)
+    rounds = min(requests / users, MOST_REQUESTS // steady.users, 16 if spread else 4)
+    return steady._replace(counted=range(round(rounds * steady.users)), settled=0, is_finite=True)
 
 
-def steady_arrivals(replica: Replica, rate: float, running: float, spread: float) -> Traffic:
+def arrivals(
+    replica: Replica, rate: float, most_users: float, requests: float | None, spread: float
+) -> Traffic:
+    """A finite run that is too long to simulate is a steady state."""
+    running = min(Screen(replica).in_flight(rate * replica.copies) / replica.copies, most_users)
     scale = Scale.of(replica, running)
-    warm_up = math.ceil(1.5 * running / scale.weight)
-    counted = range(warm_up, warm_up + DRAWS)
-    return Traffic(scale, counted, math.inf, rate / scale.cohort, spread)
+    rate /= scale.cohort
+    users = most_users if most_users == math.inf else max(round(most_users / scale.weight), 1)
+    if requests and (count := math.ceil(requests / scale.weight)) <= MOST_REQUESTS:
+        gaps = _poisson_gaps(rate, max(count - 1, 1))
+        return Traffic(scale, range(count), spread, users, gaps, is_finite=True)
+    settled = int(running / scale.weight)
+    counted = range(settled * 5 // 4, settled * 5 // 4 + 2 * DETAIL)
+    return Traffic(scale, counted, spread, users, _poisson_gaps(rate, len(counted)), settled)

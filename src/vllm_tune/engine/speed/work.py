@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from vllm_tune.models.shape import Attention, Format, ModelShape, Quantization, Recurrent
+from vllm_tune.engine.weights import Loading, shares
+from vllm_tune.models.shape import Attention, Format, ModelShape, Recurrent
 
 # Sparse attention reads an index of every token, and this many tokens in full.
 SPARSE_TOKENS = 2048
@@ -24,11 +25,13 @@ class Reach(NamedTuple):
     decode_flops: float
     prompt_flops: float
 
+    def times(self, factor: float) -> "Reach":
+        return Reach(self.window, *(factor * cost for cost in self[1:]))
+
 
 class Work(NamedTuple):
     # Parameters by how they are stored; None is the model's dtype.
     dense: Mapping[Format | None, float]
-    # Every expert of this rank, as if they were not shared with other replicas.
     experts: Mapping[Format | None, float]
     head: float
     reaches: tuple[Reach, ...]
@@ -43,20 +46,23 @@ class Work(NamedTuple):
 
 
 def _reaches(model: ModelShape, cache: Attention, tp: int) -> list[Reach]:
-    flops = 2 * model.attention_heads / tp
-    window = cache.window // 2 if cache.kind == "chunked" else cache.window or UNLIMITED
+    heads = model.attention_heads / tp
     elements = max(cache.kv_heads // tp, 1) * cache.width
-    if not cache.is_latent:
-        return [Reach(window, elements, flops * cache.width, flops * cache.width)]
-    absorbed = 2 * flops * cache.width
-    if not cache.index_bytes:
-        return [Reach(window, elements, absorbed, flops * EXPANDED_WIDTH)]
-    # Every rank scores the whole index, in 8 bits, with about half as many heads.
+    decode_flops = prompt_flops = 2 * heads * cache.width
+    if cache.is_latent:  # the one latent serves as key and as value
+        decode_flops *= 2
+        is_expanded = not (cache.index_bytes or cache.compression)
+        prompt_flops = 2 * heads * EXPANDED_WIDTH if is_expanded else decode_flops
+    window = cache.window // 2 if cache.kind == "chunked" else cache.window or UNLIMITED
+    seen = Reach(window, elements, decode_flops, prompt_flops)
+    # Every rank scores a whole index, in 8 bits, with about half as many heads.
     scoring = model.attention_heads * cache.index_bytes / 2
-    return [
-        Reach(min(SPARSE_TOKENS, window), elements, absorbed, absorbed),
-        Reach(window, cache.index_bytes / 2, scoring, scoring),
-    ]
+    index = Reach(UNLIMITED, cache.index_bytes / 2, scoring, scoring)
+    if cache.compression > 1:
+        share = 1 / cache.compression
+        farthest = SPARSE_TOKENS if cache.index_bytes else UNLIMITED
+        return [seen, seen.times(share)._replace(window=farthest), index.times(share)]
+    return [seen._replace(window=SPARSE_TOKENS), index] if cache.index_bytes else [seen]
 
 
 def _attention(model: ModelShape, layers: range, tp: int) -> tuple[Reach, ...]:
@@ -69,15 +75,16 @@ def _attention(model: ModelShape, layers: range, tp: int) -> tuple[Reach, ...]:
             latest = [cache for cache in layer.caches if isinstance(cache, Attention)] or latest
             counts.update(latest)
     return tuple(
-        Reach(reach.window, *(count * cost for cost in reach[1:]))
+        reach.times(count)
         for cache, count in counts.items()
         for reach in _reaches(model, cache, tp)
+        if reach.elements
     )
 
 
 @functools.lru_cache(maxsize=256)
-def work_of(model: ModelShape, quantization: Quantization | None, tp: int, layers: range) -> Work:
-    shares = {"latent": 1, "router": 1, "key_value": 1 / min(tp, model.kv_heads or tp)}
+def work_of(model: ModelShape, loading: Loading, layers: range) -> Work:
+    tp, quantization, held = loading.layout.tp, loading.quantization, shares(model, loading)
     dense: dict[Format | None, float] = {}
     experts: dict[Format | None, float] = {}
     quantized = set()
@@ -85,7 +92,7 @@ def work_of(model: ModelShape, quantization: Quantization | None, tp: int, layer
         for part, count in model.layers[index].parameters.items():
             stored = quantization.format_of(index, part) if quantization else None
             sums = experts if part == "experts" else dense
-            sums[stored] = sums.get(stored, 0) + count * shares.get(part, 1 / tp)
+            sums[stored] = sums.get(stored, 0) + count * held.get(part, 1 / tp)
             if stored and part != "experts":
                 quantized.add(index)
     chosen = [model.layers[index] for index in layers]
@@ -94,7 +101,7 @@ def work_of(model: ModelShape, quantization: Quantization | None, tp: int, layer
     return Work(
         dense=dense,
         experts=experts,
-        head=0 if model.is_pooling else model.vocab_size * model.hidden_size / tp,
+        head=model.vocab_size * model.hidden_size / tp if loading.generates else 0,
         reaches=_attention(model, layers, tp),
         state_bytes=sum(s.state_elements * (4 if s.state_is_float32 else 2) for s in states) / tp,
         scan_flops=SCAN_FLOPS * sum(state.state_elements for state in states) / tp,
