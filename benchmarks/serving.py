@@ -2,78 +2,82 @@
 
     python benchmarks/serving.py PATH/TO/recipe_json_to_vllm_config.py
 
-Upstream's converter is in vLLM's source distribution, under tools/recipes.
+Upstream's converter is in vLLM's source distribution, under tools/recipes. Ours runs with no
+workload, and with each load stated. Conversions that give the same settings share a server.
 """
 
 import json
-import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from pathlib import Path
-from statistics import fmean
 
 from harness import SMOLLM, TIMEOUT_S, VLLM, drive, save, upstream_convert
 from shapes import SHAPES
 
+import vllm_tune
 from vllm_tune.measure.sweep.server import serving
 
-REPEATS = 2
 # Tokens in, tokens out, concurrency, requests. Larger models get less, to bound the time.
-WORKLOADS = {
-    SMOLLM: [(256, 64, 8, 16), (32, 64, 1, 3), (256, 8, 4, 4)],
-    "distilbert/distilgpt2": [(128, 32, 8, 16), (32, 64, 1, 4), (512, 8, 2, 4)],
-    "qwen3": [(16, 16, 8, 8), (48, 16, 1, 2), (96, 4, 2, 2)],
+LOADS = {
+    "distilbert/distilgpt2": [(96, 48, 12, 12), (24, 96, 1, 3), (400, 12, 3, 3)],
+    SMOLLM: [(160, 40, 6, 6), (24, 96, 1, 3), (320, 12, 3, 3)],
+    "llama-1b": [(20, 12, 6, 6), (8, 40, 1, 2), (80, 4, 2, 2)],
 }
+HERE = {"detect_hardware": True, "vllm_version": "0.32.0"}
 
 
 def recipe_for(model, folder):
-    argv = ["vllm", "serve", model]
-    if model in SHAPES:  # Qwen3-0.6B's shape, with dummy weights and no compilation
+    """Eager on both sides, since compiling takes minutes a start on two cores."""
+    argv = ["vllm", "serve", model, "--enforce-eager"]
+    if model in SHAPES:
         (folder / "config.json").write_text(json.dumps(SHAPES[model]))
-        argv = [
-            "vllm",
-            "serve",
-            str(folder),
-            "--load-format=dummy",
-            f"--tokenizer={SMOLLM}",
-            "--enforce-eager",
-        ]
+        argv[2:3] = [str(folder), "--load-format=dummy", f"--tokenizer={SMOLLM}"]
     recipe = {"hardware": "xeon6", "deploy_type": "single_node", "env": {}, "argv": argv}
     (folder / "recipe.json").write_text(json.dumps(recipe))
     return folder / "recipe.json", (argv[2], SMOLLM if model in SHAPES else model)
 
 
-def rates(folder, names, workloads):
-    with serving(VLLM, folder, TIMEOUT_S) as server:
-        return [
-            [
-                drive(server, *load, seed=10 * n + r, model=names).output_tokens_per_s
-                for r in range(REPEATS)
-            ]
-            for n, load in enumerate(workloads)
-        ]
+def stated(load):
+    return dict(
+        zip(("input_tokens", "output_tokens", "concurrency", "requests"), load, strict=True)
+    )
+
+
+def servers_for(recipe, loads):
+    """Each folder to serve, with the loads to run on it and the columns that each fills."""
+    upstream_convert(sys.argv[1], recipe, recipe.with_name("upstream"))
+    servers = {recipe.with_name("upstream"): {load: ["upstream"] for load in loads}}
+    folders = {}
+    for number, load in enumerate(loads):
+        for column, workload in {"unstated": {}, "stated": stated(load)}.items():
+            output = recipe.with_name(f"{column}-{number}")
+            (process,) = vllm_tune.convert(recipe, output=output, **HERE, **workload).processes
+            folder = folders.setdefault(json.dumps([process.config, process.env]), output)
+            servers.setdefault(folder, defaultdict(list))[load].append(column)
+    return servers
 
 
 results = []
-for model, workloads in WORKLOADS.items():
+for model, loads in LOADS.items():
+    rows = {load: {"model": model, "load": load} for load in loads}
     with tempfile.TemporaryDirectory() as name:
         recipe, names = recipe_for(model, Path(name))
-        theirs, ours = Path(name, "upstream"), Path(name, "ours")
-        upstream_convert(sys.argv[1], recipe, theirs)
-        convert = [sys.executable, "-m", "vllm_tune", "convert", recipe, "--detect-hardware"]
-        subprocess.run([*convert, "--vllm-version", "0.32.0", "-o", ours], check=True)
-        measured = [rates(folder, names, workloads) for folder in (theirs, ours)]
-    for load, before, after in zip(workloads, *measured, strict=True):
-        ratios = [fast / slow for fast in after for slow in before]
-        results.append(
-            {
-                "model": model,
-                "load": load,
-                "upstream_tokens_per_s": [round(rate, 2) for rate in before],
-                "our_tokens_per_s": [round(rate, 2) for rate in after],
-                "ratio": round(fmean(after) / fmean(before), 2),
-                "spread": [round(min(ratios), 2), round(max(ratios), 2)],
+        for folder, runs in servers_for(recipe, loads).items():
+            # Before the server takes the memory that the prediction counts on.
+            reports = {
+                load: vllm_tune.explain(folder / "config.yml", **HERE, **stated(load))
+                for load in runs
             }
-        )
-        print(results[-1], flush=True)
+            with serving(VLLM, folder, TIMEOUT_S) as server:
+                for seed, (load, columns) in enumerate(runs.items()):
+                    measured = drive(server, *load, seed=seed, model=names)
+                    figures = {
+                        "tokens_per_s": round(measured.output_tokens_per_s, 2),
+                        "predicted": round(reports[load].performance.output_tokens_per_s, 2),
+                        "dtype": reports[load].settings["dtype"].value,
+                    }
+                    rows[load] |= dict.fromkeys(columns, figures)
+                    print(model, load, columns, figures, flush=True)
+    results += rows.values()
     save("serving", results)

@@ -29,6 +29,12 @@ def test_the_commands_on_a_page_work(cli, real_catalogue, page):
     shutil.copytree(ROOT / "examples/deployment-repo", ".", dirs_exist_ok=True)
     write("server.log", "Resolved architecture: Qwen3\nApplication startup complete.\n")
     text = page.read_text()
+    # A page may show a file that its commands then use.
+    for name, content in re.findall(
+        r"`([\w.]+\.(?:yml|sh))`[^`]*(?:`[^`\n]+`[^`]*)?```(?:yaml|bash)\n(.*?)```", text, re.DOTALL
+    ):
+        if not Path(name).exists():
+            write(name, content)
     for words in commands_in("".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL))):
         if words[0] == "serve" or "--url" in words:  # these need a server
             assert build_parser(words[0]).parse_args(words)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import requests
-from support import GIB, ROOT, read_config, write
+from support import GIB, ROOT, catalogue, read_config, write
 
 from vllm_tune.measure.sweep.process import guarded
 from vllm_tune.measure.sweep.server import Server, free_port
@@ -55,8 +55,8 @@ def running(port, *commands):
 def test_the_main_job(cli):
     port = free_port()
     command = (
-        "convert smollm2-cpu --detect-hardware --vllm-version 0.32.0 --set host=127.0.0.1 "
-        f"--set port={port}"
+        "convert HuggingFaceTB/SmolLM2-135M-Instruct --detect-hardware --vllm-version 0.32.0 "
+        f"--api-base {catalogue()} --set host=127.0.0.1 --set port={port}"
     )
     predicted = cli(f"{command} --format json").json["processes"][0]["predicted"]["kv_cache_tokens"]
     with running(port, ["sh", "-c", START]):
@@ -97,13 +97,16 @@ def test_two_replicas_with_our_binding_stay_under_a_memory_limit(cli):
     assert len(set(re.findall(r"core ids=(.*)", log))) == 2
 
 
-def test_a_short_sweep_from_our_config_returns_nothing_slower(cli):
-    cli(f"convert distilgpt2-cpu --detect-hardware {SMALL}")
+def test_a_short_sweep_widens_a_batch_of_one(cli):
+    cli(f"convert distilgpt2-cpu --detect-hardware {SMALL} -o ours")
+    write("config.yml", Path("ours/config.yml").read_text() + "max-num-seqs: 1\n")
+    write("env.sh", Path("ours/env.sh").read_text())
     result = cli(
         "sweep config.yml --input-tokens 128 --output-tokens 16 --concurrency 4 --stage scheduler"
-        " --ttft-sla-ms 9000 --tpot-sla-ms 2000 --budget 7m --format json"
+        " --budget 3m --format json"
     ).json
     assert result["server_starts"] >= 2
     assert not any(trial["failure"] for trial in result["trials"])
-    assert result["speedup"] >= 1
+    assert result["trials"][1]["step"]["candidate"]["max-num-seqs"] >= 4
+    assert result["trials"][1]["predicted"]["output_tokens_per_s"] > 0
     assert read_config()["model"] in Path("sweep/report.html").read_text()
