@@ -120,6 +120,7 @@ def test_runs_at_once_leave_a_matching_pair(cli):
         ("--validation-result-out r.json/v.json", 1),
         ("-o r.json/below", 1),
         ("--gpu h100:0", 2),
+        ("--cpu xeon6 --hardware xeon6 --set data-parallel-size=100000000", 1),
         ("--concurrency 0", 2),
         ("--sweep-stage all", 2),
     ],

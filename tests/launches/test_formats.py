@@ -202,7 +202,8 @@ def test_other_programs_files_are_left_alone(cli):
         write(name, text)
     result = cli("check . --fix --format json").json
     assert (result["launches"], result["findings"], result["fixed"]) == (1, [], [])
-    assert cli("check --fix", *FOREIGN).status == 0
+    assert cli("check --fix --format json", *FOREIGN).json["fixed"] == []
+    assert cli("check litellm/config.yaml db/config.yml").status == 0
     assert {name: Path(name).read_text() for name in FOREIGN} == FOREIGN
 
 

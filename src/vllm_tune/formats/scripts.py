@@ -53,6 +53,8 @@ def render_env(launch: Launch, given: Launch) -> str:
             parts.append(explanation(decision, given))
         # An empty API key would leave the server open.
         may_be_empty = launch.origin(name) is not Origin.SECRET
+        if value != placeholder(name):
+            known.add(name)  # `PATH=/x:$PATH` adds to a list, which may be empty
         needed = [other for other in dict.fromkeys(names_in(value)) if other not in known]
         parts += (_guard(other, "return", may_be_empty) for other in needed)
         parts.append(f"export {name}\n" if value == placeholder(name) else _export(name, value))

@@ -104,7 +104,7 @@ def resources_mismatch(read: Meaning) -> Iterator[Problem]:
     if gpus and gpus < ranks:
         message = f"{layout} needs {ranks} GPUs here, and it is given {gpus}"
         yield Problem(key, message, f"Give it {ranks} GPUs, or use a smaller layout.")
-    elif gpus and gpus > ranks and launch.image:
+    elif gpus and gpus > ranks and read.found.image:
         message = f"it is given {gpus} GPUs, and {layout} uses {ranks}"
         yield Problem(key, message, f"Give it {ranks}, or use a larger layout.", "warning")
     space = launch.env.get("VLLM_CPU_KVCACHE_SPACE", "")

@@ -11,6 +11,7 @@ from vllm_tune.rules.finding import Problem, RuleSet
 from vllm_tune.settings.flags import Flag, FlagTable, releases_reading, releases_taking
 from vllm_tune.settings.launch import TRUTH, Value, show
 from vllm_tune.settings.placeholders import is_deferred
+from vllm_tune.settings.ranks import DP, MOST_RANKS, PP, TP, is_past_limit
 from vllm_tune.settings.release import Version, format_version, known_releases
 from vllm_tune.settings.repairs import BECAME_FLAGS, REMOVED, REPAIRS, RETIRED
 from vllm_tune.settings.values import is_well_typed
@@ -29,7 +30,6 @@ AT_LEAST_ONE = re.compile(
     r".*-parallel-size|max-model-len|max-num-(seqs|batched-tokens)|block-size|nnodes"
     r"|stream-interval"
 )
-MOST_RANKS = 65_536
 # The parser takes any text for these, and the engine refuses it later.
 LATE_CHOICES = {"optimization-level": ("0", "1", "2", "3")}
 
@@ -125,12 +125,6 @@ def _expectation(flag: Flag, value: Value) -> str | None:
         )
     if AT_LEAST_ONE.fullmatch(flag.name) and type(value) is int and not 1 <= value < 1 << 40:
         return "a whole number of at least 1"
-    if (
-        flag.name.endswith(("parallel-size", "nnodes"))
-        and type(value) is int
-        and value > MOST_RANKS
-    ):
-        return f"at most {MOST_RANKS:,}"
     if flag.name == "gpu-memory-utilization" and type(value) is float and not 0 < value <= 1:
         return "a fraction above 0 and at most 1"
     if flag.name == "port" and type(value) is int and not 0 <= value <= 65535:
@@ -159,6 +153,9 @@ def _fold(value: Value) -> str:
 def invalid_value(evaluation: Evaluation) -> Iterator[Problem]:
     """A value has the wrong type, is out of range, or is not one of the flag's choices."""
     release = evaluation.scenario.release
+    if is_past_limit(evaluation.launch):
+        key = max((TP, PP, DP), key=evaluation.launch.number)
+        yield Problem(key, f"the layout is past our limit of {MOST_RANKS:,} ranks", "Use fewer.")
     flags = release.flags
     checked = [
         (key, value, flags[key], _expectation(flags[key], value))

@@ -7,6 +7,12 @@ from vllm_tune.units import parse_ids
 
 TP, PP, DP = "tensor-parallel-size", "pipeline-parallel-size", "data-parallel-size"
 BIND = "VLLM_CPU_OMP_THREADS_BIND"
+MOST_RANKS = 4096
+
+
+def is_past_limit(launch: Launch) -> bool:
+    replicas = max(launch.number(DP, 1), launch.number("data-parallel-size-local"))
+    return launch.number(TP, 1) * launch.number(PP, 1) * replicas > MOST_RANKS
 
 
 class Layout(NamedTuple):
@@ -16,7 +22,8 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, launch: Launch) -> "Layout":
-        return cls(*(launch.number(key, 1) for key in (TP, PP, DP)))
+        """One past the limit is a rule's to report, and is not evaluated."""
+        return cls() if is_past_limit(launch) else cls(*(launch.number(k, 1) for k in (TP, PP, DP)))
 
     @property
     def replica_ranks(self) -> int:
@@ -34,6 +41,8 @@ class Layout(NamedTuple):
 def local_ranks(launch: Launch) -> int:
     """How many of the config's ranks run on this machine."""
     layout = Layout.of(launch)
+    if is_past_limit(launch):
+        return layout.ranks
     if (nodes := launch.number("nnodes", 1)) > 1:
         return max(layout.ranks // nodes, 1)
     if "data-parallel-rank" in launch.flags:

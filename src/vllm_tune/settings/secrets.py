@@ -22,7 +22,7 @@ SECRET_SHAPE = (
     r"|(?<=://)[^/\s'\"]+(?=@)|(?<![^\s='\"])[\w.-]{1,64}:[^\s/@'\"]{1,256}(?=@(?!sha256)\w)"
 )
 _QUOTED = r"""'[^'\n]*'|\\?"[^"\n]*\""""
-_ITEM = rf"""{_QUOTED}|[^\s,;&}}\]'"]+"""
+_ITEM = rf"""{_QUOTED}|[^\s,;&}}\]'"`]+"""
 NAMED_VALUE = (
     rf"""(?<![\w.-])(?P<name>[\w.-]{{0,80}}?(?i:{SECRET_WORD}|string))\b\\?['"]?(?:"""
     # As a block list, as the item after a flag, as a flag's words, or after `=` or `:`.

@@ -7,6 +7,7 @@ from vllm_tune.commands.lint.findings import launches_of
 from vllm_tune.formats.config_file import TRAPS
 from vllm_tune.formats.launches.editor import Editor
 from vllm_tune.formats.launches.meaning import Meaning
+from vllm_tune.formats.launches.recognise import Evidence, Format, config_evidence
 from vllm_tune.formats.launches.survey import Survey
 from vllm_tune.rules.finding import Finding
 from vllm_tune.settings.flags import FlagTable
@@ -21,7 +22,11 @@ def fixed_texts(
 ) -> Mapping[str, str]:
     """`drafts` with the repairs for these findings. One that cannot be made stays a finding."""
     reported = {(f.key, f.path, f.line) for f in findings if f.code in FIXABLE}
-    if not reported:
+    text = survey.files.texts[survey.path]
+    is_doubtful = (
+        survey.format is Format.CONFIG and config_evidence(survey.path, text) < Evidence.FAIR
+    )
+    if not reported or is_doubtful:
         return drafts
     launches = [(read, own.table) for read, own in launches_of(survey, target)]
     wanted = [_repairs(read, table, reported) for read, table in launches]

@@ -10,13 +10,13 @@ from vllm_tune.formats.launches.found import Doubt, Found, Kind
 from vllm_tune.settings.argv import Arguments, read_arguments
 from vllm_tune.settings.flags import FlagTable
 from vllm_tune.settings.launch import Launch, Origin, Setting, variable
-from vllm_tune.settings.placeholders import fill, map_text, mark, unmark
+from vllm_tune.settings.placeholders import fill, is_deferred, map_text, mark, unmark
 from vllm_tune.settings.release import parse_version
 
 # Images whose tag is vLLM's own release. Other projects' images count their own.
 RELEASE_TAG = re.compile(
     r"(?:^(?!.*lmcache/).*vllm-openai[\w-]*|vllm(?:-[\w-]+)?-release-repo|vllm/vllm-tpu)"
-    r":v?(\d{1,4}\.\d{1,4}\.\d{1,4})(?![\d.])"
+    r":(?:\$\{\w+:?-)?v?(\d{1,4}\.\d{1,4}\.\d{1,4})(?![\d.])"
 )
 HEADER_RELEASE = re.compile(r"(?m)^# Recipe: .*, for vLLM (\d[\w.+]*)$")
 
@@ -34,7 +34,7 @@ class Meaning(NamedTuple):
 
 def stated_release(found: Found, files: Files) -> str | None:
     """From the image's tag, else from the header of a file of ours."""
-    if tag := RELEASE_TAG.search(found.image):
+    if tag := RELEASE_TAG.search(unmark(found.image)):
         return tag[1]
     return next(filter(None, map(written_for, files.texts.values())), None)
 
@@ -83,7 +83,7 @@ def meaning(
     launch = Launch(
         (*_model_first(settings), *variables),
         preloads=found.preloads,
-        image=unmark(found.image),
+        image="" if is_deferred(found.image) else found.image,
         resources=found.resources,
         place=files.place(found.at),
     )

@@ -28,6 +28,8 @@ OWN_FLAGS = re.compile(
 SERVER_IMAGE = re.compile(
     r"(?!.*(router|proxy|operator|exporter|controller|bench|-sim|-ui))(.*vllm|.*llm-d-(cuda|cpu))"
 )
+OFFICIAL_IMAGE = re.compile(r"vllm/vllm-openai(-cpu|-rocm)?([:@]|$)")
+PROGRAM = re.compile(r"(ba|da|z|k|a)?sh|python[\d.]*|ray|vllm|.*\.(sh|py)")
 SHELL = re.compile(r"(ba|da|z|k|a)?sh")
 # These take `vllm serve` as text, and do not run it.
 TALKERS = re.compile(
@@ -76,22 +78,20 @@ class Reader:
     ) -> None:
         """With no `entrypoint`, the image's own applies."""
         first = command[0] if command else Traced()
-        is_program = SHELL.fullmatch(posixpath.basename(first)) or serve_position(command)
-        if entrypoint is not None or is_program:
-            if entrypoint is None and re.search(r"vllm/vllm-openai(-cpu)?(:|$)", base.image):
-                message = f"this image runs `vllm serve` itself, and passes it {first} as the model"
-                base = base.doubting(Kind.MENDED, first.at, message, "Set the entry point.")
+        is_official = OFFICIAL_IMAGE.search(base.image)
+        is_program = PROGRAM.fullmatch(posixpath.basename(first)) or serve_position(command)
+        if entrypoint is None and is_program and is_official:
+            message = f"this image runs `vllm serve` itself, and passes it {first} as the model"
+            base = base.doubting(Kind.MENDED, first.at, message, "Set the entry point.")
+        # Another image may have any entry point, so its arguments must look like vLLM's.
+        has_flags = any(word.startswith("-") for word in command[:2]) or first == "serve"
+        is_server = SERVER_IMAGE.match(base.image) or any(map(OWN_FLAGS.match, command))
+        if entrypoint is None and not is_program and (is_official or (is_server and has_flags)):
+            self.launch(
+                command[1:] if first == "serve" else command, base._replace(at=first.at), view
+            )
+        else:
             self.command([*(entrypoint or ()), *command], base, view)
-        elif SERVER_IMAGE.match(base.image) or any(map(OWN_FLAGS.match, command)):
-            names_model = first.startswith("-") or any(w.startswith("-") for w in command[1:2])
-            is_script = re.search(r"\.(sh|py)$|^python|^ray$", first)
-            if (names_model or ("/" in first and len(command) == 1)) and not is_script:
-                arguments = command[1:] if first == "serve" else command
-                self.launch(arguments, base._replace(at=first.at), view)
-            elif first == "serve":
-                self.launch(command[1:], base._replace(at=first.at), view)
-            else:
-                self.command(command, base, view)
 
     def command(self, words: Sequence[Traced], base: Found, view: View) -> None:
         names = [posixpath.basename(word) for word in words[:64]]

@@ -20,6 +20,18 @@ class Format(enum.Enum):
     OTHER = enum.auto()
 
 
+class Evidence(enum.IntEnum):
+    """That a YAML file is a vLLM config."""
+
+    NONE = 0
+    # Enough to read a file that the user names.
+    WEAK = 1
+    # Enough to change it, too.
+    FAIR = 2
+    # Enough for a file that we came upon.
+    GOOD = 3
+
+
 YAML_SUFFIXES = (".yml", ".yaml")
 SHELL_SUFFIXES = (".sh", ".bash", ".zsh", ".slurm", ".sbatch", ".pbs", ".job")
 # They may start vLLM, in a language that we do not read.
@@ -40,6 +52,9 @@ COMMON_NAMES = re.compile(
     r"|trust-remote-code|node-rank|chat-template|block-size|(quantization|generation|logging)-config"
     r"|(tensor|pipeline|data)-parallel-size|device-ids|lora-.*|enable-lora|ignore-patterns"
 )
+MODEL_WITH_VALUE = r"""(?im)(^|[{,]) *["']?model["']? *: *[^\s{#]"""
+# Shares of a file's keys that are vLLM's flags.
+HALF, MOST = 0.5, 0.75
 MENTIONS_VLLM = re.compile(
     r"vllm|llm_configs|prefill_config|inferenceservice|modelcommand|servingenginespec"
     r"|--(?:max.model.len|max.num.seqs|gpu.memory.utilization)"
@@ -60,7 +75,8 @@ def format_of(path: str, text: str, is_named: bool = True) -> Format:
     if name.endswith(OTHER_SUFFIXES) or start.startswith("#!"):
         return Format.OTHER
     if name.endswith(YAML_SUFFIXES) or (is_named and STARTS_AS_YAML.match(start)):
-        return Format.CONFIG if _is_config(path, text, is_named) else Format.YAML
+        least = Evidence.WEAK if is_named else Evidence.GOOD
+        return Format.CONFIG if config_evidence(path, text) >= least else Format.YAML
     if DOCKERFILE_NAME.search(name) or STARTS_AS_DOCKERFILE.match(start):
         return Format.DOCKERFILE
     if name.endswith(".service") or re.search(r"(?m)^\[Service\]", start):
@@ -68,32 +84,32 @@ def format_of(path: str, text: str, is_named: bool = True) -> Format:
     return Format.SHELL if is_named else Format.OTHER
 
 
-def _is_config(path: str, text: str, is_named: bool) -> bool:
+def config_evidence(path: str, text: str) -> Evidence:
     if (seal := read_seal(text)) and "config" in seal.name:
-        return True
+        return Evidence.GOOD
     written = _top_level_keys(text)
     keys = [key.lower().replace("_", "-").removeprefix("no-") for key in written]
     if OTHER_KEYS.intersection(keys):
-        return False
+        return Evidence.NONE
     known = [key for key in keys if key in _flag_names()]
-    if known:
-        known += [key for key in keys[:50] if key not in known and _is_misspelt_flag(key)]
-    names_model = "model" in keys and re.search(
-        r"""(?im)(^|[{,]) *["']?model["']? *: *[^\s{#]""", text
-    )
+    known += [key for key in keys[:50] if known and key not in known and _is_misspelt_flag(key)]
+    share = len(known) / max(len(keys), 1)
+    names_model = "model" in keys and re.search(MODEL_WITH_VALUE, text)
     # vLLM's flags are written with dashes. Programs that wrap it mostly use underscores.
     is_dashed = "-" in "".join(written) and "_" not in "".join(written)
-    if not all(map(COMMON_NAMES.fullmatch, known)):
-        is_likely = is_dashed or (is_named and (names_model or "model" not in keys))
-        return len(known) >= (0.5 if is_likely else 0.75) * len(keys)
-    if is_named:
-        is_one_line = len(re.findall(r"(?m)^[ \t]*[^\s#]", text)) <= 1
-        is_mostly_flags = is_dashed and 2 * len(known) >= len(keys)
-        return (
-            is_one_line or known == keys or bool(names_model and (is_mostly_flags or len(keys) < 3))
-        )
     is_placed = os.path.basename(path).startswith("config.") or "vllm" in path.lower()
-    return bool(names_model and known == keys and (is_placed or is_dashed))
+    has_own_flag = not all(map(COMMON_NAMES.fullmatch, known))
+    if has_own_flag and share >= (HALF if is_dashed else MOST):
+        return Evidence.GOOD
+    if names_model and share == 1 and (is_placed or is_dashed):
+        return Evidence.GOOD
+    if share >= MOST:
+        return Evidence.FAIR
+    is_one_line = len(re.findall(r"(?m)^[ \t]*[^\s#]", text)) <= 1
+    is_likely = (
+        names_model or is_one_line or (has_own_flag and "model" not in keys and share >= HALF)
+    )
+    return Evidence.WEAK if is_likely else Evidence.NONE
 
 
 def _top_level_keys(text: str) -> list[str]:
