@@ -176,6 +176,8 @@ def test_what_cannot_be_carried_over_is_refused_with_its_line_and_word(
         ("C='vllm serve m'\neval A=1 $C", {"A": "1"}),
         ("start() { A=1 vllm serve m; }", {"A": "1"}),
         ("id=$(docker run -d -e A=1 vllm/vllm-openai m --port 1)", {"A": "1"}),
+        ("apptainer run --env A=1 vllm.sif m --port 1", {"A": "1"}),
+        ('A=1 "${VLLM_BIN:-vllm}" serve m', {"A": "1"}),
         ("ssh box 'A=1 vllm serve m'", {"A": "1"}),
         ('echo "vllm serve x"; pkill -f "vllm serve"; A=1 vllm serve m', {"A": "1"}),
     ],

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 from vllm_tune.catalogue.sources import read_source
 from vllm_tune.commands.inputs import Inputs
 from vllm_tune.commands.inspect import inspect
-from vllm_tune.commands.option import duration, group, several
+from vllm_tune.commands.option import duration, group, number, several
 from vllm_tune.commands.options import AnyPath, TargetOptions
+from vllm_tune.commands.translate import Overrides
 from vllm_tune.commands.workload_file import HEADING, render_workload
 from vllm_tune.documents.text import read_text
 from vllm_tune.engine.defaults import SEQS, TOKENS
@@ -54,7 +55,10 @@ class DiagnoseOptions(TargetOptions):
     )
     metrics: Sequence[AnyPath] = evidence("FILE...", "saved scrapes, oldest first", several, ())
     window: float = evidence("TIME", "how long to sample (default: 30s)", duration, 30)
-    config: AnyPath | None = evidence("FILE", "the server's config.yml")
+    config: AnyPath | None = evidence("FILE", "its config.yml, or the file that launches it")
+    launch: int | None = evidence(
+        "N", "which launch, if that file has several", number(int, 10_000)
+    )
     workload_out: AnyPath | None = evidence("FILE", "write the observed load, for --workload")
 
 
@@ -89,7 +93,8 @@ def diagnose(options: DiagnoseOptions, progress: Progress = lambda *_: None) -> 
     notes: list[str] = []
     evaluation = predicted = None
     if options.config:
-        evaluation = inspect(read_source(str(options.config), (), notes.append), target)
+        source = read_source(str(options.config), (), notes.append)
+        evaluation = inspect(source, target, Overrides(launch=options.launch))
         if gap := evaluation.scenario.model_gap:
             notes.append(f"No prediction. {gap.cause}.")
         elif found := evaluation.estimate:

@@ -27,6 +27,7 @@ def serve_position(words: Sequence[str]) -> tuple[int, int] | None:
         if re.fullmatch(r"vllm\.entrypoints\.\S*api_server", word):
             return index, index + 1
         is_vllm = posixpath.basename(word).lower() in ("vllm", "vllm.entrypoints.cli.main")
+        is_vllm |= is_deferred(word) and "vllm" in word.rpartition("/")[2].lower()  # $VLLM_BIN
         if is_vllm and "serve" in words[index + 1 : index + 2]:
             return index, index + 2
     return None

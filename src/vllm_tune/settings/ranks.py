@@ -7,7 +7,7 @@ from vllm_tune.units import parse_ids
 
 TP, PP, DP = "tensor-parallel-size", "pipeline-parallel-size", "data-parallel-size"
 BIND = "VLLM_CPU_OMP_THREADS_BIND"
-MOST_RANKS = 4096
+MOST_RANKS = 1024
 
 
 def is_past_limit(launch: Launch) -> bool:

@@ -1,5 +1,6 @@
 """Tell a secret by its name or its shape, and keep it out of what we print."""
 
+import functools
 import re
 from collections.abc import Iterable, Iterator
 
@@ -28,7 +29,7 @@ NAMED_VALUE = (
     # As a block list, as the item after a flag, as a flag's words, or after `=` or `:`.
     rf"(?P<block>:(?:[ \t]*\n[ +-]?[ \t]*- .*)+)"
     rf"""|(?:[ \t]*\n[ +-]?[ \t]*(?:-|value:) |, *(?:['"]?value['"]?: *)?)(?P<next>{_ITEM})"""
-    rf"|(?P<words>(?: +(?![-=:\\])(?:{_ITEM}))+)"
+    rf"|(?P<words>(?: +(?![-=:\\])(?:{_ITEM})){{1,16}})"
     rf"| *(?P<sign>[=:]) *(?P<value>\[[^\]]*\]|(?:Bearer |Basic )?(?:{_ITEM})))"
 )
 MASK = "***"
@@ -38,6 +39,7 @@ def snake_case(name: str) -> str:
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|[\W_]+", "_", name).strip("_").lower()
 
 
+@functools.lru_cache(maxsize=1024)
 def is_secret_name(name: str) -> bool:
     words = re.sub(r"_?\d+$", "", snake_case(name))
     ending = rf"(^|_)({SECRET_WORD}|conn(ection)?_str(ing)?)$"
@@ -63,7 +65,7 @@ def secret_spans(text: str) -> Iterator[tuple[int, int]]:
     position = 0
     while match := re.compile(NAMED_VALUE).search(text, position):
         position = match.end("name")
-        if is_secret_name(match["name"]) and not _is_prose(match):
+        if not _is_prose(match) and is_secret_name(match["name"]):
             yield from _values(match)
 
 

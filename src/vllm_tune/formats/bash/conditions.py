@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from vllm_tune.formats.bash.expansion import is_empty
 from vllm_tune.settings.placeholders import is_deferred
 
+LONGEST_TEST = 64
 NUMERIC = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 
 
@@ -22,6 +23,8 @@ def matches(text: str, pattern: str) -> bool | None:
 
 
 def holds(words: Sequence[str], takes_patterns: bool) -> bool | None:
+    if len(words) > LONGEST_TEST:
+        return None
     for joiners, decisive in ((("||", "-o"), True), (("&&", "-a"), False)):
         if middle := next((i for i, word in enumerate(words) if word in joiners), 0):
             sides = {holds(side, takes_patterns) for side in (words[:middle], words[middle + 1 :])}

@@ -6,13 +6,12 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from vllm_tune.documents.traced import NOWHERE, Traced, Unreadable, joined
+from vllm_tune.documents.traced import NOWHERE, Traced, joined
 from vllm_tune.formats.bash import syntax
 from vllm_tune.formats.bash.conditions import matches
 from vllm_tune.formats.bash.expansion import Binding, Scope, Variables
 from vllm_tune.settings.placeholders import NAME, UNKNOWN, is_deferred, unknown
 
-MAX_STEPS = 20_000
 MAX_NESTING = 150
 
 
@@ -51,9 +50,8 @@ class Flow(Scope):
             return Outcome(None)
         self.variables = state
         self.steps, self.nesting = self.steps + 1, self.nesting + 1
-        if self.steps > MAX_STEPS or self.nesting > MAX_NESTING:
-            problem = f"the script passes the limit of {MAX_STEPS:,} steps or {MAX_NESTING} levels"
-            raise Unreadable(NOWHERE, problem, "Start vLLM from a shorter script.")
+        if self.steps > syntax.MAX_COMMANDS or self.nesting > MAX_NESTING:
+            raise syntax.too_long(NOWHERE)
         outcome = self._step(command, state)
         self.nesting -= 1
         return outcome

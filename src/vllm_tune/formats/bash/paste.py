@@ -7,8 +7,9 @@ from vllm_tune.documents.traced import Traced
 PROMPT = r"%|(?:\([\w.-]+\) )?(?:\[?[\w.-]+@[^$#\n]{1,200})?\$|[\w.-]+@\S{1,200}#"
 FRAMING = rf"(?m)^[ \t]*(```\w*[ \t]*$|(?:{PROMPT}) +(?=\S)|!(?=vllm|python))"
 # A continuation prompt; a backslash before a space; comments or a blank line between flags.
-BROKEN_CONTINUATION = re.compile(
-    r"\\(?:[^\S\n]+#[^\n]*)?[^\S\n]*\n(?:[^\S\n]*#[^\n]*\n|\n(?=\s{0,80}--))*(?:> )?"
+_INTERRUPTION = r"[^\S\n]*#[^\n]*\n|\n(?=\s{0,80}--)"
+BROKEN_CONTINUATION = (
+    rf"\\(?:[^\S\n]+(?:#[^\n]*)?\n|\n(?={_INTERRUPTION}|> ))(?:{_INTERRUPTION})*(?:> )?"
 )
 # Comments and straight quotes are passed over: the curly quotes in them are somebody's text.
 TYPOGRAPHY = re.compile(
@@ -34,7 +35,7 @@ def tidy(text: Traced) -> tuple[Traced, list[Traced]]:
         return plain.get(match.lastgroup, Traced(found.translate(STRAIGHT), found.offsets))
 
     def continue_line(match: re.Match[str]) -> str:
-        if match[0] == "\\\n":
+        if match[0].startswith("#"):
             return text.group(match)
         mended.append(text.group(match))
         return "\\\n"
@@ -43,8 +44,5 @@ def tidy(text: Traced) -> tuple[Traced, list[Traced]]:
         text = text.sub(TYPOGRAPHY, straighten)
     if not text.startswith("#!"):
         text = text.sub(FRAMING, lambda _: "")
-        text = text.sub(
-            rf"(?<!\S)#[^\n]*|{BROKEN_CONTINUATION.pattern}",
-            lambda match: text.group(match) if match[0][0] == "#" else continue_line(match),
-        )
+        text = text.sub(rf"(?<!\S)#[^\n]*|{BROKEN_CONTINUATION}", continue_line)
     return text, mended

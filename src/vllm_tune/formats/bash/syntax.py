@@ -104,7 +104,14 @@ REDIRECTION = re.compile(
 )
 OPERATORS = ("\n", ";", ";;", ";&", ";;&", "&", "&&", "||", "|", "|&", "(", ")")
 CLOSERS = ("then", "elif", "else", "fi", "do", "done", "esac", "}", ")", ";;", ";&", ";;&")
+# As written, and as followed through loops and calls.
+MAX_COMMANDS = 20_000
 FUNCTION_BRACKETS = re.compile(r"[ \t]*\([ \t]*\)")
+
+
+def too_long(at: int) -> Unreadable:
+    problem = f"the script passes the limit of {MAX_COMMANDS:,} commands, or nests too deeply"
+    return Unreadable(at, problem, "Start vLLM from a shorter script.")
 
 
 def parse(script: Traced) -> Block:
@@ -118,7 +125,7 @@ def parse(script: Traced) -> Block:
 class _Parser:
     def __init__(self, text: Traced) -> None:
         self.text = text
-        self.position = self.depth = 0
+        self.position = self.depth = self.commands = 0
         # The words that end the here-documents which start at the next line.
         self.documents: list[str] = []
 
@@ -203,10 +210,9 @@ class _Parser:
         return Not(command) if is_negated else command
 
     def command(self) -> Command:
-        self.depth += 1
-        if self.depth > MAX_DEPTH:
-            problem = f"the script nests deeper than the limit of {MAX_DEPTH} levels"
-            raise Unreadable(self.text.offsets[self.position - 1], problem, "Flatten it.")
+        self.depth, self.commands = self.depth + 1, self.commands + 1
+        if self.depth > MAX_DEPTH or self.commands > MAX_COMMANDS:
+            raise too_long(self.text.offsets[self.position - 1])
         command = self.compound() or self.simple()
         while self.redirection():
             pass

@@ -15,7 +15,7 @@ from vllm_tune.settings.launch import Place
 from vllm_tune.settings.placeholders import NAME, is_deferred, unmark
 
 DOTENV_LINE = re.compile(
-    rf"""(?m)^[ \t]*(?:export +)?({NAME}) *= *(?:"([^"]*)"|'([^']*)'|(.*?)(?=[ \t]+#|[ \t]*$))"""
+    rf"""(?m)^[ \t]*(?:export +)?({NAME}) *= *(?:"([^"]*)"|'([^']*)'|((?:\S|[ \t]+(?=[^\s#]))*))"""
 )
 Open = Callable[[str], Traced | None]
 

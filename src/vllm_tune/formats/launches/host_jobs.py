@@ -16,7 +16,7 @@ from vllm_tune.settings.launch import Resources
 from vllm_tune.settings.placeholders import NAME, placeholder, unknown
 
 CONTINUATION = r"\\\n(?:[ \t]*[#;].*\n)*"
-DIRECTIVE = re.compile(r"(?m)^[ \t]*(\w+)[ \t]*=[ \t]*(.*?)[ \t]*$")
+DIRECTIVE = re.compile(r"(?m)^[ \t]*(\w+)[ \t]*=[ \t]*(.*\S|)")
 SLURM_OPTION = re.compile(r"(?m)^#SBATCH[ \t]+(-[\w-]+)[= \t]+([^\s#]+)")
 
 

@@ -30,6 +30,7 @@ SERVER_IMAGE = re.compile(
 )
 OFFICIAL_IMAGE = re.compile(r"vllm/vllm-openai(-cpu|-rocm)?([:@]|$)")
 PROGRAM = re.compile(r"(ba|da|z|k|a)?sh|python[\d.]*|ray|vllm|.*\.(sh|py)")
+APPTAINER_IMAGE = re.compile(r".*vllm.*\.sif|docker://.*vllm.*")
 SHELL = re.compile(r"(ba|da|z|k|a)?sh")
 # These take `vllm serve` as text, and do not run it.
 TALKERS = re.compile(
@@ -55,7 +56,7 @@ class Reader:
         self.found: list[Found] = []
         # Text that names vLLM and whose meaning we know, whether or not it starts a server.
         self.understood: list[Span] = []
-        self.depth = self.steps = 0
+        self.depth = 0
 
     def understand(self, *texts: Traced) -> None:
         self.understood += (t.extent for t in texts if t.extent and "vllm" in t)
@@ -102,6 +103,10 @@ class Reader:
             rest = words[index + 1 :]
             if name in ("docker", "podman", "nerdctl") and "run" in rest[:2]:
                 return self._docker(rest[rest.index("run") :], _wrapped(words[:index], base), view)
+            if not position and "run" in words[:index] and APPTAINER_IMAGE.fullmatch(words[index]):
+                self.understand(words[index])
+                inside = _wrapped(words[:index], base)._replace(image=str(words[index]))
+                return self.container(None, rest, inside, view)
             if SHELL.fullmatch(name):
                 return self._shell(rest, _wrapped(words[:index], base), view)
             if STARTS_VLLM.search(words[index]) and " " in words[index] and index:

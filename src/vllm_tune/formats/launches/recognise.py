@@ -103,7 +103,7 @@ def config_evidence(path: str, text: str) -> Evidence:
         return Evidence.GOOD
     if names_model and share == 1 and (is_placed or is_dashed):
         return Evidence.GOOD
-    if share >= MOST:
+    if share >= (MOST if names_model else 1):
         return Evidence.FAIR
     is_one_line = len(re.findall(r"(?m)^[ \t]*[^\s#]", text)) <= 1
     is_likely = (

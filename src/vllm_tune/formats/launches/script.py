@@ -254,7 +254,7 @@ class Script(Flow):
     def _start(self, words: Sequence[Traced], command: Simple) -> None:
         reader, text = self.reader, command.text
         before = len(reader.found)
-        if any("vllm" in word or word.startswith("--") or word.endswith("sh") for word in words):
+        if any(re.search("(?i)vllm|^--|sh$", word) for word in words):
             slots = TextSlot(text.at, "export ", "\n"), TextSlot(text.at)
             reader.command(words, self.launch_so_far().with_slots(*slots), self._view)
         if len(reader.found) == before:
