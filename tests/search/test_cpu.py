@@ -150,3 +150,12 @@ def test_a_stated_concurrency_is_not_a_cap(convert):
     assert read_config()["max-num-seqs"] > 20
     convert("--concurrency 20 --no-tune-scheduler", words="--max-num-seqs 4", nodes=1)
     assert read_config()["max-num-seqs"] == 4
+
+
+def test_an_moe_model_fills_the_host_with_each_tp_group_in_one_socket(convert):
+    result = convert(shape=MOE, words="", cores=32)
+    assert ("stay idle" not in result.err, layout()[0] * layout()[2]) == (True, 6)
+
+
+def test_absurd_sizes_are_refused_at_once(convert):
+    assert convert("--set data-parallel-size=100000000").status == 1

@@ -1,7 +1,9 @@
 import errno
 import json
 import os
+import re
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -9,7 +11,9 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import read_config, stand_in_vllm, write
+from support import llama, model_folder, read_config, stand_in_vllm, write
+
+from vllm_tune.measure.sweep.server import free_port
 
 SWEEP = (
     "sweep config.yml --vllm ./vllm --gpu h100 --concurrency 8 --input-tokens 16 --stage scheduler"
@@ -112,6 +116,19 @@ def test_the_longest_context_is_proven_by_a_request(cli):
     write("config.yml", "model: m\nmax-model-len: 4096")
     command = SWEEP.replace("scheduler", "context")
     assert cli(f"{command} --format json").json["longest_context"] == 4096
+
+
+def test_the_model_orders_the_trials_and_the_report_shows_it_beside_them(cli):
+    write("config.yml", f"model: {model_folder(llama())}\nmax-num-seqs: 2\n")
+    first, second, *_ = cli(f"{SWEEP} --port {free_port()} --format json").json["trials"]
+    assert second["step"]["candidate"]["max-num-seqs"] >= 8
+    assert second["predicted"]["output_tokens_per_s"] > 2 * first["predicted"]["output_tokens_per_s"]
+    assert re.search(r"<td>400 \([\d,]+\)", Path("sweep/report.html").read_text())
+
+
+def test_a_port_in_use_is_refused(cli):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "cannot use port" in cli(f"{SWEEP} --port {taken.getsockname()[1]}").err
 
 
 def test_a_dry_run_starts_nothing_and_a_missing_vllm_is_named(cli):

@@ -77,3 +77,17 @@ def test_a_slow_input_still_leaves_time_to_try_and_confirm_a_move(budget_s):
             Trial(step, (Measurement(rate, 0.1, None, 1, 1),), 220, load_s * step.repeats)
         )
     assert search.winner == {"a": 1}
+
+
+def test_a_measurement_corrects_the_model():
+    """The model favours every value of `a`; once one has lost, `b` goes next."""
+
+    def predict(name, _):
+        return Measurement(300 if '"a"' in name else 200 if '"b"' in name else 100, 1, None, 1, 1)
+
+    knobs = [Moves(name, [{name: 1}, {name: 1, "x": 1}], is_ordered=False) for name in "ba"]
+    space, trials = Space(Workload(concurrency=8), knobs, predict=predict), []
+    for _ in range(3):
+        step = Search(space, trials, 1e9).next_step()
+        trials.append(Trial(step, (Measurement(100, 1, None, 1, 1),), 1, 1))
+    assert [trial.step.candidate for trial in trials] == [{}, {"a": 1}, {"b": 1}]

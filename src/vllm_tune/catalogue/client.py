@@ -91,7 +91,9 @@ class Catalogue:
         if matches := [m for m, label in labels.items() if all(word in label for word in words)]:
             return sorted(matches, key=distance) if words else matches
         close = set(difflib.get_close_matches(name, set(names.values()), 8, 0.6))
-        return sorted((model for model in names if names[model] in close), key=distance)
+        # A name with a suffix that does not exist, such as -Instruct, means the plain one.
+        stems = [model for model in names if name.startswith(f"{names[model]}-")]
+        return list(dict.fromkeys([*stems, *sorted((m for m in names if names[m] in close), key=distance)]))
 
     def find_model(self, wanted: str | None, choose: Choose) -> str:
         if wanted and (model := match_id(wanted, self.models)):

@@ -221,6 +221,10 @@ def _summarise_process(process: Process) -> ProcessSummary:
 
 def _start_command(paths: Mapping[str, Path]) -> str:
     quoted = {name: shlex.quote(str(path)) for name, path in paths.items()}
+    if "kubernetes.yml" in paths:
+        return f"kubectl apply -k {shlex.quote(str(paths['kubernetes.yml'].parent))}"
+    if "compose.yml" in quoted:
+        return f"docker compose -f {quoted['compose.yml']} up"
     if SERVE in quoted:
         return f"sh {quoted[SERVE]}"
     return f"source {quoted[ENV]} && vllm serve --config {quoted[CONFIG]}"

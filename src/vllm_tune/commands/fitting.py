@@ -55,7 +55,8 @@ def _remarks(evaluation: Evaluation, recipe: Recipe) -> Iterator[str]:
     elif evaluation.unmodelled:
         yield f"The fit leaves out: {'; '.join(evaluation.unmodelled)}."
     if evaluation.estimate and not scenario.workload.has_load:
-        users = " or ".join(str(load.concurrency) for load in judged_loads(scenario))
+        *fewer, most = (str(load.concurrency) for load in judged_loads(scenario))
+        users = f"{', '.join(fewer)} and {most}"
         yield f"With no --concurrency or --target-qps, it is tuned for {users} users."
     if scenario.has_target and scenario.platform in TUNED_PLATFORMS and len(recipe.servers) == 1:
         present, used = device_count(evaluation), local_ranks(evaluation.launch)

@@ -19,7 +19,7 @@ from vllm_tune.errors import TuneError, UsageError
 from vllm_tune.formats.config_yml import launch_flags
 from vllm_tune.formats.seal import checksum
 from vllm_tune.formats.writer import write_all
-from vllm_tune.measure.sweep import report
+from vllm_tune.measure.sweep import page, report
 from vllm_tune.measure.sweep.journal import Journal
 from vllm_tune.measure.sweep.runner import Runner
 from vllm_tune.measure.sweep.search import Search, Space
@@ -143,7 +143,7 @@ def run(sweep: Sweep, watch: Callable[[Search, Trial | None], None]) -> dict[str
         files = tuned_files(config, evaluation, search.winner, reason, options.force)
     results = report.results(search)
     files[folder / "results.json"] = json.dumps(results, indent=2) + "\n"
-    files[folder / "report.html"] = report.render_html(search, evaluation.launch.text("model"))
+    files[folder / "report.html"] = page.render(search, evaluation.launch.text("model"))
     write_all(files)
     return {**results, "files": list(files)}
 

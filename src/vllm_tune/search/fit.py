@@ -33,12 +33,16 @@ def fit(source: Evaluation, may_refit: bool) -> Candidate:
     wanted = wanted_context(source)
     if whole := next((candidate for candidate in nearest if candidate.context >= wanted), None):
         return whole
-    # The context must shrink, so take the layout that leaves the most of it.
+    # The context must shrink. Stages slow every request, so they must at least double it.
     staying = [as_asked] if asked.ranks <= devices else []
-    if (roomiest := max([*staying, *nearest], key=lambda candidate: candidate.context)).context:
+    if (roomiest := max([*staying, *nearest], key=_worth)).context:
         return roomiest
     # Nothing works, so report the figures of the layout that comes closest.
     return as_asked.plus(max(options, key=lambda o: (o[0].replica_ranks, -o[0].pp, -o[0].dp))[1])
+
+
+def _worth(candidate: Candidate) -> float:
+    return candidate.context / (2 if candidate.evaluation.effective.layout.pp > 1 else 1)
 
 
 def _users_sizes_alone(source: Evaluation) -> Change:

@@ -94,9 +94,10 @@ class Improver:
                     yield Move(change, candidate, merit)
 
     def _loses_a_common_load(self, merit: Merit) -> bool:
-        """Against the source. One that had to be refitted sets no standard."""
+        """Against the source. A CPU layout that we had to choose for it sets no standard."""
+        is_standard = not (self.start.changes and merit.evaluation.scenario.cpu_host)
         is_assumed = len(merit.loaded) > 1 and merit.room >= AMPLE_ROOM
-        return is_assumed and not self.start.changes and merit.loses_to(self.merit(self.start))
+        return is_assumed and is_standard and merit.loses_to(self.merit(self.start))
 
     def explained(self, best: Candidate) -> Candidate:
         """Each change with its predicted effect; one that others made needless is dropped."""

@@ -92,9 +92,13 @@ def _layouts(evaluation: Evaluation) -> list[Change]:
         # Of each kind of replica, as many as have users. Only memory calls for more stages.
         if layout.pp <= current.pp and (layout.dp <= users or layout.dp == current.dp):
             has_ep = any(setting.value for setting in change.settings if setting.key == EP)
-            fullest[layout.tp, layout.pp, has_ep] = change
-    found = [*fullest.values(), *(change for _, change in sharing_layouts(evaluation))]
-    return [change for change in found if change.applied_to(evaluation.launch).settings]
+            fullest[layout.tp, layout.pp, has_ep] = layout, change
+    if evaluation.scenario.cpu_host and not evaluation.scenario.workload.has_load:
+        # With no load to say otherwise, a host is for filling.
+        most = max((layout.ranks for layout, _ in fullest.values()), default=0)
+        fullest = {kind: option for kind, option in fullest.items() if option[0].ranks == most}
+    found = [*fullest.values(), *sharing_layouts(evaluation)]
+    return [change for _, change in found if change.applied_to(evaluation.launch).settings]
 
 
 def _graphs_on(evaluation: Evaluation) -> list[Change]:
@@ -246,7 +250,7 @@ def _variants(evaluation: Evaluation) -> list[Change]:
 
 
 LAYOUT = Knob("layout", "parallel-layout", _layouts, is_unordered=True)
-NO_GRAPHS = Knob("no graphs", "runtime", _graphs_off, Limit.CACHE, is_automatic=False)
+LEANER_STEPS = Knob("leaner steps", "scheduler", _leaner_steps, Limit.CACHE, is_automatic=False)
 KNOBS = (
     Knob("graphs", "runtime", _graphs_on, Limit.OVERHEAD),
     Knob("dtype", "runtime", _cpu_dtype, Limit.COMPUTE, is_unordered=True),
@@ -264,8 +268,8 @@ KNOBS = (
     Knob("narrower batch", "scheduler", _narrower_batch, is_protective=True),
     Knob("stream interval", "runtime", _coarser_streams, Limit.FRONT_END, is_automatic=False),
     Knob("larger cache", "runtime", _larger_cache, Limit.CACHE, True, is_automatic=False),
-    Knob("leaner steps", "scheduler", _leaner_steps, Limit.CACHE, is_automatic=False),
-    NO_GRAPHS,
+    LEANER_STEPS,
+    Knob("no graphs", "runtime", _graphs_off, Limit.CACHE, is_automatic=False),
 )
 
 

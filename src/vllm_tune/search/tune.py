@@ -1,5 +1,6 @@
 """The best launch for a scenario, within what the user leaves open."""
 
+from vllm_tune.search.knobs import LEANER_STEPS
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from vllm_tune.search.settle import SETTLED
 from vllm_tune.settings.launch import Launch, Origin
 
 TUNED_PLATFORMS = (None, "cpu", *GPU_PLATFORMS)
+SLIVER_OF_CONTEXT = 1024
 
 
 class Freedom(NamedTuple):
@@ -66,19 +68,21 @@ def _search(source: Evaluation, freedom: Freedom) -> Candidate:
 
 
 def _fit_leaner(nearest: Candidate, freedom: Freedom) -> Candidate:
-    """Free memory by other means, if no layout starts or the context would be a sliver."""
+    """Free memory by other means too, where no layout holds the context."""
     source, evaluation = nearest.source, nearest.evaluation
-    if not evaluation.estimate or nearest.context >= min(wanted_context(source), MODEST_CONTEXT):
+    if not evaluation.estimate or nearest.context >= wanted_context(source):
         return nearest
-    knobs = (knob for knob in KNOBS if knob.lifts is Limit.CACHE and knob is not NO_GRAPHS)
+    # Most of these cost much speed or some quality, so they are for a launch that is of no use.
+    knobs = [LEANER_STEPS]
+    if nearest.context < min(wanted_context(source), SLIVER_OF_CONTEXT):
+        knobs += (knob for knob in KNOBS if knob.lifts is Limit.CACHE and knob is not LEANER_STEPS)
     changes = [c for knob in knobs for c in knob.changes(evaluation) if is_open(evaluation, c)]
-    # Without graphs a server is several times slower, so that is only for one that cannot start.
-    changes += [c for c in NO_GRAPHS.changes(evaluation) if not nearest.context]
     for change in sorted(changes, key=lambda change: change.is_lossy):
         if freedom.lossy or not change.is_lossy:
-            needed = change._replace(reason="frees the memory that the context needs")
+            needed = change._replace(reason="frees memory that the context needs")
             leaner = fit(Candidate(source, (needed,)).chosen, freedom.layout)
-            if leaner.context > 2 * nearest.context:
+            stages = (candidate.evaluation.effective.layout.pp for candidate in (leaner, nearest))
+            if leaner.context > (0 if next(stages) < next(stages) else 2 * nearest.context):
                 return leaner
     return nearest
 

@@ -1,4 +1,4 @@
-"""A sweep's outcome in words, as JSON, and as one self-contained HTML page."""
+"""A sweep's outcome in words, and as JSON."""
 
 from collections.abc import Sequence
 from html import escape
@@ -13,7 +13,6 @@ from vllm_tune.measure.sweep.trial import Candidate, Trial
 from vllm_tune.settings.launch import show
 
 FORMAT_VERSION = 1
-WIDTH, HEIGHT, LEFT, BOTTOM, PAD = 460, 320, 64, 44, 16
 
 
 def describe(candidate: Candidate) -> str:
@@ -101,99 +100,3 @@ def results(search: Search) -> dict[str, Any]:
             {**as_json(t), "predicted": as_json(search.predicted(t.step))} for t in search.trials
         ],
     }
-
-
-def _kind(search: Search, trial: Trial) -> str:
-    if not trial.step.candidate:
-        return "input"
-    return "winner" if trial.step.candidate == search.winner else "other"
-
-
-def _frontier(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
-    """The points that no other beats on both throughput and latency."""
-    kept: list[tuple[float, float]] = []
-    for point in sorted(points, key=lambda point: (-point[0], point[1])):
-        if not kept or point[1] < kept[-1][1]:
-            kept.append(point)
-    return kept
-
-
-def _chart(search: Search, figure: str, title: str, objective: float | None) -> str:
-    shown = {
-        n: t for n, t in enumerate(search.trials, 1) if not t.failure and t.step.phase != "context"
-    }
-    points = {n: (t.mean("output_tokens_per_s"), t.mean(figure)) for n, t in shown.items()}
-    most_x = 1.1 * max(x for x, _ in points.values()) or 1
-    most_y = 1.1 * max(objective or 0, *(y for _, y in points.values())) or 1
-
-    def place(x: float, y: float) -> tuple[int, int]:
-        return (
-            round(LEFT + x / most_x * (WIDTH - LEFT - PAD)),
-            round(HEIGHT - BOTTOM - y / most_y * (HEIGHT - BOTTOM - PAD)),
-        )
-
-    parts = []
-    for quarter in range(5):
-        x_value, y_value = (float(f"{most * quarter / 4.2:.2g}") for most in (most_x, most_y))
-        x, y = place(x_value, y_value)
-        parts.append(f'<path class="grid" d="M{LEFT} {y}H{WIDTH - PAD}"/>')
-        parts.append(f'<text x="{LEFT - 6}" y="{y + 4}" text-anchor="end">{y_value:,g}</text>')
-        parts.append(
-            f'<text x="{x}" y="{HEIGHT - BOTTOM + 16}" text-anchor="middle">{x_value:,g}</text>'
-        )
-    if objective:
-        parts.append(
-            f'<path class="objective" d="M{LEFT} {place(0, objective)[1]}H{WIDTH - PAD}"/>'
-        )
-    line = " ".join("{},{}".format(*place(*point)) for point in _frontier(list(points.values())))
-    parts.append(f'<polyline class="frontier" points="{line}"/>')
-    for number, trial in shown.items():
-        x, y = place(*points[number])
-        tip = escape(
-            f"{number}: {describe(trial.step.candidate)}, {trial.step.concurrency} at once"
-        )
-        parts.append(
-            f'<circle class="{_kind(search, trial)}" cx="{x}" cy="{y}" '
-            f'r="5"><title>{tip}</title></circle>'
-        )
-    parts.append(
-        f'<text x="{WIDTH // 2}" y="{HEIGHT - 6}" text-anchor="middle">output tokens/s</text>'
-    )
-    svg = (
-        f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" '
-        f'aria-label="{title}">{"".join(parts)}</svg>'
-    )
-    return f"<figure><figcaption>{title}</figcaption>{svg}</figure>"
-
-
-def _row(search: Search, number: int, trial: Trial) -> str:
-    latencies = [
-        "" if trial.failure else f"{trial.mean(f):,.0f}" for f in ("ttft_p99_ms", "tpot_p99_ms")
-    ]
-    cells = (
-        number,
-        trial.step.phase,
-        describe(trial.step.candidate),
-        trial.step.concurrency,
-        outcome(search, trial),
-        *latencies,
-        trial.limit or "",
-    )
-    row = "".join(f"<td>{escape(str(cell))}</td>" for cell in cells)
-    return f'<tr class="{_kind(search, trial)}">{row}</tr>'
-
-
-def render_html(search: Search, model: str) -> str:
-    workload = search.space.workload
-    options = reproducing_options(search.winner)
-    return Template(Path(__file__).with_name("report.html").read_text()).substitute(
-        model=escape(model),
-        workload=escape(" ".join(workload.options())),
-        conclusions="".join(f"<p>{escape(line)}</p>" for line in conclusions(search)),
-        options=f"<pre>{escape(options)}</pre>" if options else "",
-        charts=_chart(search, "ttft_p99_ms", "Time to first token, p99 (ms)", workload.ttft_sla_ms)
-        + _chart(search, "tpot_p99_ms", "Time per output token, p99 (ms)", workload.tpot_sla_ms),
-        rows="\n".join(
-            _row(search, number, trial) for number, trial in enumerate(search.trials, 1)
-        ),
-    )
