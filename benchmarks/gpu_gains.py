@@ -20,6 +20,7 @@ CASES = {
         | {"ttft_sla_ms": 2500, "itl_sla_ms": 60},
     ),
     "chat": ("llama8b", {"input_tokens": 700, "output_tokens": 300, "concurrency": 48}),
+    "small-chat": ("llama1b", {"input_tokens": 500, "output_tokens": 200, "concurrency": 160}),
     "busy-chat": ("llama8b", {"input_tokens": 300, "output_tokens": 200, "concurrency": 320}),
 }
 

@@ -42,7 +42,12 @@ def test_hardware_of_another_kind_starts_from_the_config_too(cli):
 
 @pytest.mark.parametrize(
     ("typed", "meant"),
-    [("orgs/Modle", "org/Model"), ("org/Model-Instruct-2507-Chat", "org/Model"), ("smolm2-cpu", "smollm2-cpu"), ("Model", "org/Model")],
+    [
+        ("orgs/Modle", "org/Model"),
+        ("org/Model-Instruct-2507-Chat", "org/Model"),
+        ("smolm2-cpu", "smollm2-cpu"),
+        ("Model", "org/Model"),
+    ],
 )
 def test_a_near_miss_is_offered_the_obvious_name(cli, typed, meant):
     result = cli(f"convert {typed}")

@@ -122,7 +122,9 @@ def test_the_model_orders_the_trials_and_the_report_shows_it_beside_them(cli):
     write("config.yml", f"model: {model_folder(llama())}\nmax-num-seqs: 2\n")
     first, second, *_ = cli(f"{SWEEP} --port {free_port()} --format json").json["trials"]
     assert second["step"]["candidate"]["max-num-seqs"] >= 8
-    assert second["predicted"]["output_tokens_per_s"] > 2 * first["predicted"]["output_tokens_per_s"]
+    assert (
+        second["predicted"]["output_tokens_per_s"] > 2 * first["predicted"]["output_tokens_per_s"]
+    )
     assert re.search(r"<td>400 \([\d,]+\)", Path("sweep/report.html").read_text())
 
 

@@ -93,7 +93,9 @@ class Catalogue:
         close = set(difflib.get_close_matches(name, set(names.values()), 8, 0.6))
         # A name with a suffix that does not exist, such as -Instruct, means the plain one.
         stems = [model for model in names if name.startswith(f"{names[model]}-")]
-        return list(dict.fromkeys([*stems, *sorted((m for m in names if names[m] in close), key=distance)]))
+        return list(
+            dict.fromkeys([*stems, *sorted((m for m in names if names[m] in close), key=distance)])
+        )
 
     def find_model(self, wanted: str | None, choose: Choose) -> str:
         if wanted and (model := match_id(wanted, self.models)):

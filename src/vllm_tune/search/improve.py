@@ -64,6 +64,11 @@ class Improver:
                 move.merit, leader.merit if leader else held
             ):
                 break
+        if leader and knob.takes_a_spare:
+            further = changes[changes.index(leader.change) + 1 :][:1]
+            spare = next(self.working(best, further), None)
+            if spare and min(spare.merit.rough_gains(leader.merit)) > 1 - NOISE:
+                return spare
         return leader
 
     def _worth_simulating(

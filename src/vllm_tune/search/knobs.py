@@ -45,6 +45,9 @@ class Knob(NamedTuple):
     is_protective: bool = False
     # Whether it shortens the longest steps, which set the gaps between tokens.
     evens_steps: bool = False
+    # Whether to go one value past the last that gains. Cores differ twofold in how many tokens
+    # they can stream, and connections spread unevenly, so just enough API servers often is not.
+    takes_a_spare: bool = False
     # Whether `convert` turns it. The others are advice, or need a measurement.
     is_automatic: bool = True
 
@@ -256,7 +259,7 @@ KNOBS = (
     Knob("dtype", "runtime", _cpu_dtype, Limit.COMPUTE, is_unordered=True),
     Knob("quantized checkpoint", "runtime", _variants, Limit.CACHE, is_unordered=True),
     LAYOUT,
-    Knob("API servers", "runtime", _more_api_servers, Limit.FRONT_END),
+    Knob("API servers", "runtime", _more_api_servers, Limit.FRONT_END, takes_a_spare=True),
     Knob("wider batch", "scheduler", _wider_batch, Limit.BATCH, is_unordered=True),
     Knob("larger graphs", "runtime", _larger_graphs, Limit.OVERHEAD),
     Knob("larger budget", "scheduler", _larger_budget, Limit.BUDGET),

@@ -1,6 +1,5 @@
 """The best launch for a scenario, within what the user leaves open."""
 
-from vllm_tune.search.knobs import LEANER_STEPS
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -8,10 +7,10 @@ from typing import NamedTuple
 from vllm_tune.engine.scenario import GPU_PLATFORMS
 from vllm_tune.engine.speed.performance import Limit
 from vllm_tune.rules.evaluation import Evaluation
-from vllm_tune.search.candidate import MODEST_CONTEXT, Candidate, wanted_context
+from vllm_tune.search.candidate import Candidate, wanted_context
 from vllm_tune.search.fit import fit
 from vllm_tune.search.improve import Improver
-from vllm_tune.search.knobs import KNOBS, LAYOUT, NO_GRAPHS, Knob, is_open
+from vllm_tune.search.knobs import KNOBS, LAYOUT, LEANER_STEPS, Knob, is_open
 from vllm_tune.search.objective import Merit
 from vllm_tune.search.settle import SETTLED
 from vllm_tune.settings.launch import Launch, Origin

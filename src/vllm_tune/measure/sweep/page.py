@@ -22,7 +22,7 @@ def render(search: Search, model: str) -> str:
         f"<pre>{escape(options)}</pre>" if options else "",
         "<h2>Latency against throughput</h2>",
         f'<div class="charts">{"".join(_chart(search, name) for name in LATENCIES)}</div>',
-        "<h2>Trials</h2><p>Measured, with the prediction in brackets. Latencies are p99, in ms.</p>",
+        "<h2>Trials</h2><p>Measured (and predicted). Latencies are p99, in ms.</p>",
         html_table(heading, (_row(search, *numbered) for numbered in enumerate(search.trials, 1))),
     )
     return html_page(f"Sweep of {model}", "\n".join(sections))
@@ -49,7 +49,9 @@ def _chart(search: Search, latency: str) -> str:
         dot = Dot(trial.mean("output_tokens_per_s"), trial.mean(name), tip)
         dots[kind if step.candidate else "input"].append(dot)
         if predicted := search.predicted(step):
-            dots["predicted"].append(Dot(predicted.output_tokens_per_s, getattr(predicted, name), tip))
+            dots["predicted"].append(
+                Dot(predicted.output_tokens_per_s, getattr(predicted, name), tip)
+            )
     measured = [*dots["other"], *dots["input"], *dots["winner"]]
     series = [
         Series("frontier", "blue", list(_frontier(measured)), dot_radius=0),

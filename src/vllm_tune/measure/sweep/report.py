@@ -1,9 +1,5 @@
 """A sweep's outcome in words, and as JSON."""
 
-from collections.abc import Sequence
-from html import escape
-from pathlib import Path
-from string import Template
 from typing import Any
 
 from vllm_tune.documents.records import as_json
