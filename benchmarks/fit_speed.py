@@ -30,7 +30,6 @@ SCORED = {
     "itl": ("gap_p99",),
 }
 LEFT_OUT = {"gpu": ("model", "device"), "cpu": ("model", "device", "machine")}
-# Two layouts whose measured TPOT is closer than this are a tie.
 TIE = 0.05
 
 
@@ -48,23 +47,37 @@ def summary(points, errors, sign=1):
     return found
 
 
-def ranking(points, errors):
-    """Of two layouts under one model, device and load: the share ranked truly, and the pairs."""
+def pairs(points, errors):
+    """For two configs of one model, machine and load: their speed ratio's logarithm, as measured
+    and as predicted, and whether their layouts differ. Speed is tokens/s, or else 1 / TPOT."""
     alike = {}
     for point in points:
-        name = next(name for name in SCORED["tpot"] if name in point.measured)
-        measured = math.log(point.measured[name])
-        predicted = measured + errors[point.id][list(point.measured).index(name)]
+        name = next(name for name in ("tokens", *SCORED["tpot"]) if name in point.measured)
+        sign = 1 if name == "tokens" else -1
+        measured = sign * math.log(point.measured[name])
+        predicted = measured + sign * errors[point.id][list(point.measured).index(name)]
         layout = (point.estimate.effective.layout, point.launch.switch("enable-expert-parallel"))
-        key = (point.scenario.model, point.device, point.scenario.version, point.scenario.workload)
-        alike.setdefault(key, []).append((layout, measured, predicted))
-    verdicts = [
-        (a[1] < b[1]) == (a[2] < b[2])
+        # GPUs of one kind are alike in any machine.
+        machine = point.machine if point.scenario.cpu_host else point.device
+        key = (point.model, point.estimate.effective.quantization, machine, point.scenario.workload)
+        alike.setdefault(key, []).append((layout, point.launch, measured, predicted))
+    return [
+        (a[2] - b[2], a[3] - b[3], a[0] != b[0])
         for runs in alike.values()
         for a, b in itertools.combinations(runs, 2)
-        if a[0] != b[0] and abs(a[1] - b[1]) > TIE
+        if a[1] != b[1]
     ]
-    return [round(float(np.mean(verdicts)), 3), len(verdicts)]
+
+
+def ranking(points, errors):
+    """The share of pairs of layouts that are put in their true order, and how many there are."""
+    layouts = [(m, p) for m, p, differ in pairs(points, errors) if differ]
+    chosen = {"all": layouts, "more than 5% apart": [(m, p) for m, p in layouts if abs(m) > TIE]}
+    return {
+        name: [round(float(np.mean([m * p > 0 for m, p in own])), 3), len(own)]
+        for name, own in chosen.items()
+        if own
+    }
 
 
 def calibrated(point):
@@ -94,14 +107,11 @@ def refit(kind, points, document, rounds):
     errors = {"fitted": {point.id: residuals(point, factors) for point in points}}
     for how, own in folds.items():
         errors[how] = {point.id: residuals(point, own[point.id]) for point in points}
-    # The band is around the prediction, and is that of the worse trial.
-    bands = [summary(points, errors[f"{by} left out"], sign=-1) for by in ("model", "device")]
-    document["errors"][kind] = {
-        figure: max(
-            (band.get(figure, band["tpot"])[:2] for band in bands), key=lambda pair: pair[1]
-        )
-        for figure in SCORED
-    }
+    # The band is around the prediction, for a model that the fit has not seen.
+    band = summary(points, errors["model left out"], sign=-1)
+    gains = [abs(math.expm1(m - p)) for m, p, _ in pairs(points, errors["model left out"])]
+    document["errors"][kind] = {figure: band.get(figure, band["tpot"])[:2] for figure in SCORED}
+    document["errors"][kind]["gain"] = np.percentile(gains, (50, 90)).round(3).tolist()
     if kind == "cpu":
         # Few CPU runs give a throughput and none a gap, and both follow the time of a step.
         document["errors"][kind]["output_tokens_per_s"] = document["errors"][kind]["tpot"]
@@ -117,8 +127,8 @@ def refit(kind, points, document, rounds):
     for name in sorted({point.kind for point in points}):
         own = [point for point in points if point.kind == name]
         report[name] = {how: summary(own, found) for how, found in errors.items()}
-        if name == "gpu":
-            report[name]["layouts ranked truly"] = ranking(own, errors["model left out"])
+        if ranked := ranking(own, errors["model left out"]):
+            report[name]["layouts ranked truly, model left out"] = ranked
     return report
 
 

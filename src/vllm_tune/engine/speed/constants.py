@@ -50,6 +50,8 @@ class Constants(NamedTuple):
     expert_layer_us: float = 1
     recurrent_layer_us: float = 1
     quantized_layer_us: float = 1
+    block_scaled_layer_us: float = 0
+    quantized_expert_layer_us: float = 0
     batched_layer_us: float = 1
     older_layer_us: float = 1
     older_sequence_us: float = 0
@@ -68,6 +70,8 @@ class Constants(NamedTuple):
     draft_step_us: float = 1
     # The API server.
     transit_ms: float = 1
+    # What the host's unevenness adds to the p99 gap.
+    jitter_ms: float = 0
     request_ms: float = 1
     prompt_token_us: float = 1
     chunk_us: float = 1

@@ -119,13 +119,14 @@ def figures_of(simulation: Simulation, users: float = 0, requests: float = 0) ->
         if request.steps:
             tokens = request.steps * replica.limits.stride
             tpots.append(((request.last_s - request.first_s) / tokens, weight))
-    shares = _step_shares(simulation)
+    shares, gaps = _step_shares(simulation), latency(_chunk_gaps(simulation))
+    jitter_ms = replica.device.constants.jitter_ms
     sent = simulation.sent - traffic.counted.start
     figures = Figures(
         requests_per_s=rate,
         ttft_ms=latency(ttfts),
         tpot_ms=latency(tpots),
-        itl_ms=latency(_chunk_gaps(simulation)),
+        itl_ms=gaps._replace(p99=gaps.p99 + jitter_ms) if gaps.p99 else gaps,
         limit=Limit.OVERHEAD,
         running=running,
         waiting=waiting * longer,
@@ -146,7 +147,7 @@ def _weights_and_rate(
     later = [r.last_s - r.sent_s + transit_s for r in done if r.number >= traffic.users]
     if not traffic.is_finite:  # by Little's law
         return [1.0] * len(done), cohort * traffic.users * len(later) / sum(later)
-    duration_s, extra = simulation.delivered_s + transit_s, 0.0
+    duration_s, extra = simulation.front_end_free_s + transit_s, 0.0
     if later and not traffic.gaps_s:  # the rounds left out are like the later ones
         extra = max(requests / users * traffic.users - len(done), 0)
         duration_s += extra * sum(later) / len(later) / traffic.users

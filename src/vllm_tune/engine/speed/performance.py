@@ -58,7 +58,7 @@ class Performance(NamedTuple):
     # Where the engine's time goes, by the fields of `step.Parts`.
     step_shares: Mapping[str, float]
     error: ErrorBand
-    # The median error of TPOT, which throughput follows.
+    # The median error of the predicted ratio between two configs on one machine.
     typical_error: float
     # What the prediction assumes, or has never been checked on.
     caveats: tuple[str, ...] = ()

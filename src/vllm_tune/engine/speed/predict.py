@@ -54,7 +54,7 @@ def predict(
         preemptions_per_request=figures.preemptions_per_request,
         step_shares=figures.step_shares,
         error=ErrorBand(*(errors[name][1] * widening for name in ErrorBand._fields)),
-        typical_error=errors["tpot"][0] * widening,
+        typical_error=errors["gain"][0] * widening,
         caveats=(*replica.unvalidated, *([overload] if has_no_steady_state else [])),
     ).judged()
 

@@ -97,29 +97,39 @@ class Simulation:
                 steps = max(math.ceil(until_s / step_s), 1)
         self.now_s = end_s = start_s + steps * step_s
         self.planned_s = end_s - lead_s
-        # The API server takes in requests and streams out tokens, one thing after another.
-        free_s, sent = self.front_end_free_s, self.sent
-        if self.traffic.gaps_s:
-            self._send_due(end_s)
-        output_s = replica.front_end.output_s * (batch.decoders + batch.prompts)
-        backlog_s = max(free_s, start_s) + (self.sent - sent) * replica.front_end.request_s
-        delivered_s = max(
-            backlog_s + steps * output_s, max(self.front_end_free_s, end_s) + output_s
-        )
+        delivered_s = self._stream(batch, steps, start_s)
         if self.sent > self.traffic.counted.start:
             self._record(batch, steps, start_s, delivered_s)
-        self.delivered_s = self.front_end_free_s = delivered_s
+        self.delivered_s = delivered_s
         started, finished = scheduler.advance(steps)
         for request in started:
             if request.first_s < 0:
-                request.first_s = delivered_s
+                request.first_s = self.front_end_free_s
         for request in finished:
-            request.last_s = delivered_s
+            request.last_s = max(delivered_s, request.first_s)
             if request.number in self.traffic.counted:
                 self.done.append(request)
         if finished:
             self.in_flight -= len(finished)
-            self._send_due(end_s, delivered_s)
+            self._send_due(end_s, finished[0].last_s)
+
+    def _stream(self, batch: Batch, steps: int, start_s: float) -> float:
+        """When the run's last tokens reach their clients.
+
+        An API server keeps its open streams flowing. New requests, and their first tokens, wait
+        until it has done all its earlier work.
+        """
+        front_end, end_s = self.replica.front_end, self.now_s
+        free_s, sent = self.front_end_free_s, self.sent
+        if self.traffic.gaps_s:
+            self._send_due(end_s)
+        step_s = front_end.output_s * (batch.decoders + batch.prompts)
+        intake_s = (self.sent - sent) * front_end.request_s * self.traffic.scale.cohort
+        self.front_end_free_s = max(
+            max(free_s, start_s) + intake_s + steps * step_s,
+            max(self.front_end_free_s, end_s) + step_s,
+        )
+        return max(self.delivered_s + steps * step_s, end_s + step_s)
 
     def _next_ready_s(self) -> float:
         if self.arriving:

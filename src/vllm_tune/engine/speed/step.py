@@ -98,6 +98,8 @@ class StepCost:
             + constants.expert_layer_us * work.expert_layers
             + constants.recurrent_layer_us * work.recurrent_layers
             + constants.quantized_layer_us * work.quantized_layers
+            + constants.quantized_expert_layer_us * work.quantized_expert_layers
+            + constants.block_scaled_layer_us * work.block_scaled_layers
         )
         self.batched_s = 1e-6 * constants.batched_layer_us * layers
         self.launches = (

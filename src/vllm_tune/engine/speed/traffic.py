@@ -90,7 +90,8 @@ def _poisson_gaps(rate: float, count: int) -> tuple[float, ...]:
 
 def steady_users(replica: Replica, users: float, spread: float) -> Traffic:
     scale = Scale.of(replica, users)
-    simulated = min(max(round(users / scale.weight), 1), MOST_USERS)
+    most = min(math.ceil(8 * replica.seats), MOST_USERS)
+    simulated = min(max(round(users / scale.weight), 1), most)
     counted = min(simulated * (32 if spread else 4), DETAIL)
     decoders = Screen(replica).decoders(users * replica.copies) / replica.copies
     return Traffic(

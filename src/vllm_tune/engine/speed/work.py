@@ -1,7 +1,7 @@
 """What a token asks of one rank on its way through every layer."""
 
 import functools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -41,6 +41,8 @@ class Work(NamedTuple):
     expert_layers: int
     recurrent_layers: int
     quantized_layers: int
+    quantized_expert_layers: int
+    block_scaled_layers: int
     # Each mixer and each feed-forward block ends in an all-reduce.
     blocks: int
 
@@ -87,14 +89,16 @@ def work_of(model: ModelShape, loading: Loading, layers: range) -> Work:
     tp, quantization, held = loading.layout.tp, loading.quantization, shares(model, loading)
     dense: dict[Format | None, float] = {}
     experts: dict[Format | None, float] = {}
-    quantized = set()
+    quantized: defaultdict[str, set[int]] = defaultdict(set)
     for index in layers:
         for part, count in model.layers[index].parameters.items():
             stored = quantization.format_of(index, part) if quantization else None
             sums = experts if part == "experts" else dense
             sums[stored] = sums.get(stored, 0) + count * held.get(part, 1 / tp)
-            if stored and part != "experts":
-                quantized.add(index)
+            if stored:
+                quantized["experts" if part == "experts" else "dense"].add(index)
+            if stored and stored.kind == "fp8" and stored.block > 1:
+                quantized["by block"].add(index)
     chosen = [model.layers[index] for index in layers]
     states = [cache for layer in chosen for cache in layer.caches if isinstance(cache, Recurrent)]
     ends_a_block = ({"attention", "recurrent"}, {"mlp", "experts"})
@@ -108,7 +112,9 @@ def work_of(model: ModelShape, loading: Loading, layers: range) -> Work:
         layers=len(layers),
         expert_layers=sum("experts" in layer.parameters for layer in chosen),
         recurrent_layers=len(states),
-        quantized_layers=len(quantized),
+        quantized_layers=len(quantized["dense"]),
+        quantized_expert_layers=len(quantized["experts"]),
+        block_scaled_layers=len(quantized["by block"]),
         blocks=sum(
             not parts.isdisjoint(layer.parameters) for layer in chosen for parts in ends_a_block
         ),
