@@ -4,14 +4,12 @@ python benchmarks/cpu_speed.py [SHAPE...]
 """
 
 import sys
-from dataclasses import replace
 from statistics import median
 
 from harness import drive, save, server_for
 from shapes import SHAPES, llama
 
 from vllm_tune.engine.scenario import Scenario
-from vllm_tune.hardware.calibrate import memory_read_gb_s
 from vllm_tune.hardware.detect import detect_host
 from vllm_tune.models.reader import ModelFiles, read_shape
 from vllm_tune.rules.evaluation import evaluate
@@ -26,15 +24,12 @@ ENV = {"VLLM_CPU_NUM_OF_RESERVED_CPU": "0"}
 # Tokens in and out, users and requests.
 LOADS = ((128, 32, 1, 3), (128, 32, 8, 8))
 
-host = detect_host()
-hosts = {"predicted": host, "calibrated": replace(host, memory_read_gb_s=memory_read_gb_s(host))}
 
-
-def predicted(config, host, load):
+def predicted(config, load):
     scenario = Scenario(
         release=load_table("0.32.0"),
         platform="cpu",
-        host=host,
+        host=detect_host(),
         model=read_shape(ModelFiles(config)),
         workload=Workload(*load[:3], requests=load[3]),
         has_target=True,
@@ -50,15 +45,11 @@ for name in sys.argv[1:] or MODELS:
             seen = drive(server, *load, seed=seed)
             measured = (seen.output_tokens_per_s, seen.ttft_p99_ms, seen.tpot_p99_ms)
             run = {"model": name, "load": load, "measured": [round(x, 1) for x in measured]}
-            runs.append(run | {how: predicted(MODELS[name], h, load) for how, h in hosts.items()})
+            runs.append(run | {"predicted": predicted(MODELS[name], load)})
             print(runs[-1], flush=True)
 errors = {
-    how: {
-        figure: round(median(abs(run[how][n] / run["measured"][n] - 1) for run in runs), 3)
-        for n, figure in enumerate(("tokens/s", "TTFT p99", "TPOT p99"))
-    }
-    for how in hosts
+    figure: round(median(abs(run["predicted"][n] / run["measured"][n] - 1) for run in runs), 3)
+    for n, figure in enumerate(("tokens/s", "TTFT p99", "TPOT p99"))
 }
 print("median errors:", errors)
-read_gb_s = hosts["calibrated"].memory_read_gb_s
-save("cpu_speed", {"memory_read_gb_s": read_gb_s, "median errors": errors, "runs": runs})
+save("cpu_speed", {"median errors": errors, "runs": runs})

@@ -10,7 +10,6 @@ import argparse
 import itertools
 import json
 import math
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -80,23 +79,6 @@ def ranking(points, errors):
     }
 
 
-def calibrated(point):
-    host = replace(point.scenario.host, memory_read_gb_s=point.read_gb_s)
-    return point._replace(scenario=replace(point.scenario, host=host))
-
-
-def fit_calibration(points, factors):
-    """The use of a measured bandwidth that best predicts a lone user's TPOT."""
-    alone = [calibrated(p) for p in points if p.read_gb_s and p.scenario.workload.concurrency == 1]
-
-    def loss(trial):
-        tried = factors | {"cpu": factors["cpu"] | trial}
-        return sum(abs(residuals(p, tried)[list(p.measured).index("tpot")]) for p in alone)
-
-    grid = itertools.product((0.55, 0.6, 0.65, 0.7, 0.75, 0.8), (0.2, 0.3, 0.4, 0.5, 0.6, 0.8))
-    return min(({"measured_read_share": s, "measured_read_trust": t} for s, t in grid), key=loss)
-
-
 def refit(kind, points, document, rounds):
     """Updates the document's constants, and gives the report's rows."""
     fit = Fit(kind, points, document["factors"])
@@ -115,13 +97,6 @@ def refit(kind, points, document, rounds):
     if kind == "cpu":
         # Few CPU runs give a throughput and none a gap, and both follow the time of a step.
         document["errors"][kind]["output_tokens_per_s"] = document["errors"][kind]["tpot"]
-        use = fit_calibration(points, factors)
-        factors["cpu"] |= use
-        errors["machine left out, calibrated"] = {
-            p.id: residuals(calibrated(p), own | {"cpu": own["cpu"] | use})
-            for p in points
-            for own in [folds["machine left out"][p.id]]
-        }
     document["factors"] |= factors
     report = {}
     for name in sorted({point.kind for point in points}):

@@ -53,8 +53,6 @@ class Point(NamedTuple):
     scenario: Scenario
     estimate: Estimate
     measured: dict[str, float]
-    # What the host's memory reads at, where the source measured it.
-    read_gb_s: float | None = None
 
 
 @functools.cache
@@ -62,9 +60,7 @@ def shape(folder):
     return read_shape(from_folder(folder))
 
 
-def point(
-    names, args, env, version, hardware, model, workload, measured, read_gb_s=None, draft=None
-):
+def point(names, args, env, version, hardware, model, workload, measured, draft=None):
     table = load_table(version.split()[0])
     launch = parse_argv(args, table).apply(variable(*item) for item in env.items())
     host, gpus = (hardware, ()) if isinstance(hardware, Host) else (None, hardware)
@@ -78,7 +74,7 @@ def point(
         workload=workload,
         has_target=True,
     )
-    return Point(*names, launch, scenario, estimate(launch, scenario), measured, read_gb_s)
+    return Point(*names, launch, scenario, estimate(launch, scenario), measured)
 
 
 def cpu_host(name, facts):
@@ -143,7 +139,6 @@ def public_point(row, folder):
         model,
         workload,
         measured,
-        row.get("host", {}).get("measured_read_gb_s"),
     )
 
 

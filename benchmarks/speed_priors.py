@@ -98,7 +98,7 @@ CPU = {
     "emulated_share": (0.16, 0.4, 0.3),
     "older_emulated_speed": (1, 0.3, 0),
     "emulated_read_speed": (0.7, 0.3, 0),
-    "shared_core_speed": (0.7, 0.15, 0),
+    "shared_core_speed": (0.6, 0.1, 0),
     "front_end_cores": (0.15, 0.5, 0),
 }
 PRIORS = {"gpu": GPU, "cpu": CPU}

@@ -5,8 +5,6 @@ import pytest
 from support import host_file, llama, model_folder, write
 
 from vllm_tune.documents.charts import text_bar, ticks
-from vllm_tune.hardware import calibrate
-from vllm_tune.hardware.host_file import read_host_file
 
 LOAD = "--input-tokens 1000 --output-tokens 200"
 
@@ -82,24 +80,3 @@ def test_ticks_are_round(largest, expected):
 
 def test_a_text_bar_marks_its_objective():
     assert text_bar(5, 10, 10, mark=8) == "#####   | "
-
-
-def test_calibration_is_saved_in_the_host_file(cli, monkeypatch):
-    monkeypatch.setattr(calibrate, "ROUND_S", 0.01)
-    monkeypatch.setattr(calibrate, "LEAST_BYTES", 0)
-    result = cli("detect --calibrate -o host.json")
-    if "quota" in result.err:
-        pytest.skip("this machine has a CPU quota")
-    assert 0.1 < read_host_file("host.json").memory_read_gb_s < 10_000
-    assert cli("detect --calibrate --sysroot", host_file() + ".root").status == 2
-
-
-def test_a_faster_measured_memory_shortens_the_prediction(explain):
-    def tpot_ms(gb_s):
-        path = host_file(nodes=1, cores=32)
-        with open(path) as file:
-            text = file.read().replace('"memory_read_gb_s": null', f'"memory_read_gb_s": {gb_s}')
-        result = explain(f"--host-file {write(path, text)} --concurrency 1 --format json")
-        return result.json["performance"]["tpot_ms"]["p50"]
-
-    assert tpot_ms(400) < 0.8 * tpot_ms(100)

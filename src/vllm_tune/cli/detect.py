@@ -2,20 +2,18 @@
 
 examples:
   vllm-tune detect
-  vllm-tune detect -o host.json --calibrate"""
+  vllm-tune detect -o host.json"""
 
 import argparse
 import json
 import re
-from dataclasses import replace
 from pathlib import Path
 
 from vllm_tune.cli import console, options
 from vllm_tune.documents.text import read_json
-from vllm_tune.errors import TuneError, UsageError
+from vllm_tune.errors import TuneError
 from vllm_tune.formats.writer import write_all
 from vllm_tune.hardware.accelerators import hardware_ids
-from vllm_tune.hardware.calibrate import memory_read_gb_s
 from vllm_tune.hardware.detect import detect_host
 from vllm_tune.hardware.host import Host
 from vllm_tune.hardware.host_file import to_document
@@ -25,19 +23,12 @@ from vllm_tune.units import format_ids, gib
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", metavar="FILE", help="save the facts for --host-file")
     parser.add_argument("--sysroot", metavar="DIR", default="/", help="read DIR/sys and DIR/proc")
-    parser.add_argument(
-        "--calibrate", action="store_true", help="measure memory bandwidth, for predictions on CPUs"
-    )
     parser.add_argument("--force", action="store_true", help="overwrite a file that is not ours")
     options.add_format(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     host = detect_host(args.sysroot)
-    if args.calibrate:
-        if args.sysroot != "/":
-            raise UsageError("--calibrate measures this machine", "Leave out --sysroot.")
-        host = replace(host, memory_read_gb_s=memory_read_gb_s(host))
     document = to_document(host)
     if args.output:
         path = Path(args.output)
@@ -80,8 +71,6 @@ def _rows(host: Host) -> list[tuple[str, str]]:
         ),
         ("/dev/shm", gib(host.shm_bytes) if host.shm_bytes is not None else "unknown"),
     ]
-    if host.memory_read_gb_s:
-        rows.append(("Memory reads", f"{host.memory_read_gb_s:g} GB/s, measured"))
     for node in host.numa_nodes or host.memory_nodes:
         memory = f"{gib(node.available_bytes)} available of {gib(node.memory_bytes)}"
         use = (

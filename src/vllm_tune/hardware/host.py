@@ -64,8 +64,6 @@ class Host:
     smt_siblings: tuple[tuple[int, ...], ...] = ()
     efficiency_cpus: tuple[int, ...] = ()
     accelerators: tuple[Accelerator, ...] = ()
-    # What all the allowed cores read from memory together, if `detect --calibrate` measured it.
-    memory_read_gb_s: float | None = None
 
     @functools.cached_property
     def memory_nodes(self) -> tuple[NumaNode, ...]:

@@ -80,9 +80,6 @@ class Constants(NamedTuple):
     core_gb_s: float = 1
     chiplet_gb_s: float = 1
     node_gb_s: float = 1
-    # What `detect --calibrate` measures is taken at this share, and its surprise to this power.
-    measured_read_share: float = 1
-    measured_read_trust: float = 0
     # Arithmetic grows as cores ** core_scaling.
     core_scaling: float = 1
     float32_share: float = 1

@@ -98,7 +98,9 @@ def _cores(host: Host, busy: list[Placed], constants: Constants) -> list[tuple[f
     worth = []
     for rank, cores in zip(busy, held, strict=True):
         crowding = max(*(threads[core] for core in cores), 1)
-        speed = throttling * (constants.shared_core_speed if crowding > 1.5 else 1)
+        # Ranks take turns on a core's two threads, but one rank's own wait for each other.
+        contends = max(cores.values()) > 1 or crowding > (2 if core_of else 1)
+        speed = throttling * (constants.shared_core_speed if contends else 1)
         if not set(host.efficiency_cpus).isdisjoint(rank.cpus):
             speed *= EFFICIENCY_CORE_SPEED
         worth.append((rank.threads / crowding, speed))
@@ -121,21 +123,13 @@ def _arithmetic(processor: Processor, dtype: str, constants: Constants) -> Arith
 
 
 def _node_bytes_per_s(
-    host: Host, processor: Processor, constants: Constants, cores: float, speed: float
+    processor: Processor, constants: Constants, cores: float, speed: float
 ) -> float:
     """Each core adds bandwidth, until its chiplet's link or the node's memory is what limits."""
-
-    def curve(count: float, speed: float = 1) -> float:
-        limits = [count * speed * constants.core_gb_s, constants.node_gb_s]
-        if processor.cores_per_chiplet:
-            limits.append(max(count / processor.cores_per_chiplet, 1) * constants.chiplet_gb_s)
-        return 1e9 / math.hypot(*(1 / limit for limit in limits))
-
-    if not host.memory_read_gb_s:
-        return curve(cores, speed)
-    expected = sum(curve(len(host.cores_of(node))) for node in host.usable_nodes)
-    measured = host.memory_read_gb_s * 1e9 * constants.measured_read_share
-    return float(curve(cores, speed) * (measured / expected) ** constants.measured_read_trust)
+    limits = [cores * speed * constants.core_gb_s, constants.node_gb_s]
+    if processor.cores_per_chiplet:
+        limits.append(max(cores / processor.cores_per_chiplet, 1) * constants.chiplet_gb_s)
+    return 1e9 / math.hypot(*(1 / limit for limit in limits))
 
 
 def _link(host: Host, launch: Launch, busy: list[Placed], ranks: int) -> Link:
@@ -163,7 +157,7 @@ def _slowest(
     for rank, (cores, speed) in zip(busy, held, strict=True):
         remote = len(set(rank.cpus).difference(rank.node.cpus)) / len(rank.cpus)
         sharers, reading = on_node[rank.node.id], speed * left * read_speed
-        node_bytes_per_s = _node_bytes_per_s(host, processor, constants, sharers, reading)
+        node_bytes_per_s = _node_bytes_per_s(processor, constants, sharers, reading)
         bytes_per_s = node_bytes_per_s * cores / sharers * REMOTE_READ_SPEED**remote
         scaled = min(cores, cores**constants.core_scaling)
         ranks.append(Worth(bytes_per_s, scaled * speed * left, speed, spare))
