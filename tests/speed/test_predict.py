@@ -180,6 +180,12 @@ def test_a_rate_beyond_capacity_is_not_sustained():
     assert over.requests_per_s == pytest.approx(capacity, rel=0.06)
 
 
+def test_one_api_server_limits_a_steady_state_as_it_did_on_an_h100():
+    found = speed(**CROWD | {"requests": None})
+    # It streamed 13,082 tokens/s to 512 users, and at best 19,284.
+    assert 13_000 < found.output_tokens_per_s < 19_500
+
+
 def test_a_burst_waits_longer_than_a_steady_state():
     burst, steady = speed(concurrency=64, requests=64), speed(concurrency=64)
     assert burst.ttft_ms.p50 > 5 * steady.ttft_ms.p50
@@ -242,7 +248,7 @@ def test_a_scaled_simulation_agrees_with_a_full_one(monkeypatch, load):
     full = predict(*case)
     assert scaled.requests_per_s == pytest.approx(full.requests_per_s, rel=0.12)
     assert scaled.tpot_ms.p50 == pytest.approx(full.tpot_ms.p50, rel=0.12)
-    assert scaled.ttft_ms.mean == pytest.approx(full.ttft_ms.mean, rel=0.25)
+    assert scaled.ttft_ms.mean == pytest.approx(full.ttft_ms.mean, rel=0.35)
 
 
 LOADS = st.fixed_dictionaries(

@@ -32,9 +32,10 @@ def load_line(report: Explanation, found: Performance) -> str:
 
 def throughput_line(found: Performance) -> str:
     tokens = f"{figure(found.output_tokens_per_s)} output tokens/s and "
+    band = f", give or take {found.error.output_tokens_per_s:.0%}"
     return (
-        f"{tokens if found.output_tokens > 1 else ''}{figure(found.requests_per_s)} requests/s, "
-        f"give or take {found.error.output_tokens_per_s:.0%}; "
+        f"{tokens if found.output_tokens > 1 else ''}{figure(found.requests_per_s)} requests/s"
+        f"{'' if found.sustained else band}; "
         f"{figure(found.running)} running and {figure(round(found.waiting, 1))} waiting."
     )
 

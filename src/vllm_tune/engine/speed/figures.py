@@ -2,11 +2,11 @@
 
 import bisect
 import itertools
-import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from vllm_tune.engine.speed.performance import Latency, Limit
+from vllm_tune.engine.speed.scheduler import Request
 from vllm_tune.engine.speed.simulation import Simulation
 from vllm_tune.engine.speed.step import Parts
 
@@ -68,9 +68,7 @@ def _step_shares(simulation: Simulation) -> Parts:
 
 
 def _limit(simulation: Simulation, figures: Figures, shares: Parts) -> Limit:
-    replica = simulation.replica
-    request_s = replica.front_end.request_s + replica.front_end.output_s * replica.decode_steps
-    if figures.requests_per_s * request_s >= BUSY_SHARE:
+    if figures.requests_per_s * simulation.replica.front_end_s >= BUSY_SHARE:
         return Limit.FRONT_END
     if figures.preemptions_per_request > PREEMPTIONS_PER_REQUEST:
         return Limit.CACHE
@@ -92,43 +90,44 @@ def _limit(simulation: Simulation, figures: Figures, shares: Parts) -> Limit:
     return busiest if why is Limit.BUDGET and is_efficient else why
 
 
+def _first_token_s(simulation: Simulation, request: Request, stretch: float) -> float:
+    """Waits that a crowd causes shrink with the simulated crowd. A prompt's own steps do not."""
+    traffic = simulation.traffic
+    ttft_s = request.first_s - request.sent_s
+    served_s = request.first_s - request.ready_s - request.queued_s
+    # Outside the opening burst, waiting for one other prompt is chance, and no sign of a crowd.
+    is_in_burst = traffic.is_finite and request.number < traffic.users
+    crowd_s = max(ttft_s - served_s * (1 if is_in_burst else 2), 0)
+    return ttft_s + (stretch - 1) * crowd_s + simulation.replica.front_end.transit_s
+
+
 def figures_of(simulation: Simulation, users: float = 0, requests: float = 0) -> Figures:
     """`users` and `requests` are the real load's, which the simulation may have cut short."""
-    replica, traffic, done = simulation.replica, simulation.traffic, simulation.done
+    replica, traffic = simulation.replica, simulation.traffic
     scale, elapsed_s = traffic.scale, simulation.now_s - simulation.recorded_from_s
-    running = scale.weight * simulation.running_s / elapsed_s
     waiting = scale.weight * sum(simulation.queued_s.values()) / elapsed_s
     # The users left out would only have queued.
-    left_out = max(users - scale.weight * traffic.users, 0) if traffic.users < math.inf else 0
+    left_out = max(users - scale.weight * traffic.users, 0)
     longer = 1 + left_out / waiting if left_out > scale.weight and waiting else 1
+    stretch = scale.shortening * longer if traffic.is_finite or not traffic.gaps_s else 1
     weights, rate = _weights_and_rate(simulation, users, requests)
-
-    # Waits that a crowd causes shrink with the simulated crowd. A prompt's own steps do not.
-    is_crowd = traffic.is_finite or not traffic.gaps_s
-    stretch = scale.shortening * longer - 1 if is_crowd else 0
+    # An API server's backlog builds slowly. Little's law gives the wait that it settles at.
+    backlog_s = users * max(replica.front_end_s - 1 / rate, 0)
     ttfts, tpots = [], []
-    for request, weight in zip(done, weights, strict=True):
-        ttft_s = request.first_s - request.sent_s
-        served_s = request.first_s - request.ready_s - request.queued_s
-        is_in_burst = traffic.is_finite and request.number < traffic.users
-        ttft_s += (
-            stretch * max(ttft_s - served_s * (1 if is_in_burst else 2), 0)
-            + replica.front_end.transit_s
-        )
-        ttfts.append((ttft_s, weight))
+    for request, weight in zip(simulation.done, weights, strict=True):
+        ttfts.append((_first_token_s(simulation, request, stretch) + backlog_s, weight))
         if request.steps:
             tokens = request.steps * replica.limits.stride
             tpots.append(((request.last_s - request.first_s) / tokens, weight))
     shares, gaps = _step_shares(simulation), latency(_chunk_gaps(simulation))
-    jitter_ms = replica.device.constants.jitter_ms
     sent = simulation.sent - traffic.counted.start
     figures = Figures(
-        requests_per_s=rate,
+        requests_per_s=min(rate, 1 / replica.front_end_s),
         ttft_ms=latency(ttfts),
         tpot_ms=latency(tpots),
-        itl_ms=gaps._replace(p99=gaps.p99 + jitter_ms) if gaps.p99 else gaps,
+        itl_ms=gaps._replace(p99=gaps.p99 and gaps.p99 + replica.device.constants.jitter_ms),
         limit=Limit.OVERHEAD,
-        running=running,
+        running=scale.weight * simulation.running_s / elapsed_s,
         waiting=waiting * longer,
         preemptions_per_request=simulation.scheduler.preemptions / sent,
         step_shares=shares._asdict(),

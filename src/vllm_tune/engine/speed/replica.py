@@ -47,6 +47,11 @@ class Replica(NamedTuple):
         return (self.output_tokens - 1) / self.limits.stride
 
     @property
+    def front_end_s(self) -> float:
+        """All the time that one request takes of the API servers."""
+        return self.front_end.request_s + self.front_end.output_s * (self.decode_steps + 1)
+
+    @property
     def new_tokens(self) -> int:
         """The part of a prompt that is not already cached."""
         return 1 if self.limits.received_prompts else self.input_tokens - self.limits.shared_tokens

@@ -49,7 +49,7 @@ class Screen(NamedTuple):
     def requests_per_s_at(self, users: float) -> float:
         """With this many users in a steady state."""
         replica, limits, new = self.replica, self.replica.limits, self.replica.new_tokens
-        starts, front_end = self._starts(users), replica.front_end
+        starts = self._starts(users)
         plain = Batch(starts * replica.decode_steps, self._context)
         # Where prompts are rare, a few steps hold whole ones and the rest hold none.
         room = max(limits.token_budget - plain.decoders * limits.decode_tokens, 1)
@@ -58,8 +58,7 @@ class Screen(NamedTuple):
         share = starts * new / tokens
         step_s = share * replica.cost.seconds(mixed)[0]
         step_s += (1 - share) * replica.cost.seconds(plain)[0]
-        front_end_s = front_end.request_s + front_end.output_s * (replica.decode_steps + 1)
-        return replica.copies * min(starts / step_s, 1 / front_end_s)
+        return replica.copies * min(starts / step_s, 1 / replica.front_end_s)
 
     def decoders(self, users: float) -> float:
         """How many of these users are past their prompts, in a steady state."""
