@@ -8,15 +8,19 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import timeit
 from pathlib import Path
 from statistics import median
 
 from harness import ROOT, SMOLLM, save, upstream_command
 
+import vllm_tune
+
 sys.path.append(str(ROOT / "tests"))
 from support import llama, sysroot, write
 
 OURS = Path(sys.executable).with_name("vllm-tune")
+SCRAPE = next(ROOT.glob("tests/doctor/**/*.prom"))
 CHATTER = (
     '(APIServer pid=1) INFO:     127.0.0.1:39730 - "POST /v1/completions HTTP/1.1" 200 OK\n'
     * 50
@@ -32,7 +36,20 @@ child = os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ, file_actions=quiet
 _, status, usage = os.wait4(child, 0)
 print(status, time.perf_counter() - began, usage.ru_maxrss / 1024)
 """
+OBJECTIVES = "--concurrency 200 --input-tokens 2000 --output-tokens 300"
+OBJECTIVES += " --ttft-sla-ms 1000 --tpot-sla-ms 40"
+ON_H100 = "r.json --model-config model --gpu h100"
 results = {}
+
+LOAD = {"concurrency": 200, "input_tokens": 2000, "output_tokens": 300, "tpot_sla_ms": 40}
+API_CALLS = {
+    "convert": lambda: vllm_tune.convert("r.json", output="api"),
+    "convert, tuned": lambda: vllm_tune.convert("./model", gpu="h100:8", output="api", **LOAD),
+    "explain": lambda: vllm_tune.explain("./model", gpu="h100", **LOAD),
+    "size": lambda: vllm_tune.size("./model", **LOAD),
+    "check": lambda: vllm_tune.check("one"),
+    "diagnose": lambda: vllm_tune.diagnose(metrics=[SCRAPE]),
+}
 
 
 def once(command):
@@ -90,6 +107,7 @@ with tempfile.TemporaryDirectory() as scratch:
     argv = ["vllm", "serve", SMOLLM, "--tensor-parallel-size", "1"]
     write("r.json", {"hardware": "xeon6", "deploy_type": "single_node", "env": {}, "argv": argv})
     write("model/config.json", llama())
+    write("run.sh", f"export OMP_NUM_THREADS=2\nvllm serve {SMOLLM} --port 8001\n")
     write(
         "catalogue/models.json",
         [{"hf_id": f"org/model-{n}", "json": "/m.json"} for n in range(3000)],
@@ -103,19 +121,28 @@ with tempfile.TemporaryDirectory() as scratch:
 
     compare(
         {
-            "upstream convert": upstream_command(script, "r.json", Path("out")),
+            "upstream convert": [
+                sys.executable,
+                *upstream_command(script, "r.json", Path("out"))[1:],
+            ],
             "convert": "convert r.json -o out",
             "convert --detect-hardware": "convert r.json -o out --detect-hardware",
             "convert, 512 CPUs": "convert llama-3.1-8b-xeon6 -o out --host-file large.json",
-            "explain": "explain r.json --gpu h100 --model-config model",
+            "convert, tuned": f"convert {ON_H100}:8 -o out {OBJECTIVES}",
+            "convert, tuned for a Xeon": "convert ./model -o out --cpu xeon6 --concurrency 48",
+            "convert, a shell script": "convert run.sh -o out",
+            "explain, with a workload": f"explain {ON_H100} {OBJECTIVES}",
+            "explain, 100x the users": f"explain {ON_H100} --concurrency 20000",
+            "size, all hardware": f"size ./model {OBJECTIVES}",
+            "explain": f"explain {ON_H100}",
             "detect": "detect",
             "detect, 512 CPUs": "detect --sysroot large",
             "check": "check one",
             "recipes search, 3,000 models": "recipes search model-2 --api-base catalogue",
-            "doctor --metrics": f"doctor --metrics {ROOT}/tests/doctor/scrapes/healthy/0.prom",
+            "doctor --metrics": f"doctor --metrics {SCRAPE}",
             "sweep --dry-run": "sweep one/config.yml --concurrency 8 --dry-run",
         },
-        runs=15,
+        runs=9,
     )
     compare(
         {
@@ -128,11 +155,15 @@ with tempfile.TemporaryDirectory() as scratch:
     compare(
         {
             "500 deployments": f"convert --manifest {manifest(500)}",
-            "5,000 deployments": f"convert --manifest {manifest(5000)}",
             "check, 1,000 configs": f"check {configs(1000)}",
             "check, 10,000 configs": f"check {configs(10_000)}",
             "doctor --log, 1 GiB": "doctor --log big.log",
         },
         runs=1,
     )
+    for name, call in API_CALLS.items():
+        call()
+        seconds = median(timeit.repeat(call, number=1, repeat=5))
+        results[f"Python: {name}"] = {"median_s": round(seconds, 3)}
+        print(name, results[f"Python: {name}"])
 save("commands", results)

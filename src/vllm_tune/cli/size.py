@@ -13,6 +13,7 @@ from vllm_tune.commands.size import Offer, SizeOptions, Sizes, size
 from vllm_tune.units import figure
 
 USAGE = "%(prog)s [SOURCE] [options]"
+MOST_REASONS = 6
 COLUMNS = ("Hardware", "Count", "Servers x layout", "Tokens/s", "TTFT", "TPOT", "Gap", "Room")
 
 
@@ -48,8 +49,10 @@ def _print(sizes: Sizes) -> None:
             *offer.performance.caveats,
         ):
             caveats.setdefault(text, []).append(offer.hardware)
+    is_long = len(sizes.ruled_out) > MOST_REASONS
     for name, reason in sizes.ruled_out.items():
-        caveats.setdefault(f"Ruled out: {reason}", []).append(name)
+        why = "--format json says why" if is_long else reason
+        caveats.setdefault(f"Ruled out: {why}", []).append(name)
     console.say()
     for text, names in caveats.items():
         console.say(f"{text} ({', '.join(names)}).")

@@ -41,6 +41,8 @@ class Sizing(NamedTuple):
 
 class RuledOut(NamedTuple):
     reason: str
+    # By what factor it misses an objective when idle.
+    miss: float = math.inf
 
 
 class Shape(NamedTuple):
@@ -64,9 +66,8 @@ def smallest(source: Evaluation, freedom: Freedom) -> Sizing | RuledOut:
             best = _Replicas(source, shape, freedom).fewest(most) or best
     if best or shapes:
         return best or RuledOut("no number of them is predicted to meet the objectives")
-    return next(
-        (r for r in reversed(found) if isinstance(r, RuledOut)), RuledOut("it does not fit")
-    )
+    reasons = (shape for shape in reversed(found) if isinstance(shape, RuledOut))
+    return min(reasons, key=lambda nearest: nearest.miss, default=RuledOut("it does not fit"))
 
 
 def _narrowed(source: Evaluation, gpus: int, workload: Workload) -> Evaluation:
@@ -126,7 +127,8 @@ def _least_replicas(screen: Screen, workload: Workload) -> int | RuledOut:
     idle = {"ttft": screen.prompt_ms, "tpot": screen.decode_ms(1), "itl": screen.decode_ms(1)}
     for name, objective in workload.objectives.items():
         if idle[name] > objective:
-            return RuledOut(f"even when idle, its {LATENCY_NAMES[name]} is {figure(idle[name])} ms")
+            reason = f"even when idle, its {LATENCY_NAMES[name]} is {figure(idle[name])} ms"
+            return RuledOut(reason, idle[name] / objective)
     gap_ms = min(workload.tpot_sla_ms or math.inf, workload.itl_sla_ms or math.inf)
     tokens = screen.replica.output_tokens
 
