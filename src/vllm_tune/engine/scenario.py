@@ -60,7 +60,8 @@ class Scenario:
     @property
     def hardware_name(self) -> str:
         if not self.gpus and (host := self.host):
-            return f"{len(host.allowed_cores)} cores of {host.cpu_model or host.architecture}"
+            cores = host.cpu_quota if host.is_throttled else len(host.allowed_cores)
+            return f"{cores:g} cores of {host.cpu_model or host.architecture}"
         count = f"{len(self.gpus)} x " if len(self.gpus) > 1 else ""
         return count + self.gpus[0].name if self.gpus else "unknown hardware"
 
