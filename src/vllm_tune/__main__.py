@@ -1,5 +1,5 @@
 import sys
 
-from vllm_tune.cli.main import main
+from vllm_tune.cli.main import run_program
 
-sys.exit(main())
+sys.exit(run_program())

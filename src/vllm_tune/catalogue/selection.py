@@ -13,18 +13,16 @@ from vllm_tune.catalogue.recipe import Document, Recipe, Server
 from vllm_tune.catalogue.rendering import read_rendering
 from vllm_tune.catalogue.sources import read_source, without_features
 from vllm_tune.errors import TuneError, UnreachableError, UsageError
-from vllm_tune.hardware.accelerators import platform_of
 
-HUB_URL = re.compile(
-    r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/(?!datasets/|spaces/)([\w.-]+(?:/[\w.-]+)?)"
-    r"(?:/tree/([\w.-]+))?/?(?:[?#].*)?",
-    re.IGNORECASE,
+HUB_URL = (
+    r"(?i)(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/(?!datasets/|spaces/)([\w.-]+(?:/[\w.-]+)?)"
+    r"(?:/tree/([\w.-]+))?/?(?:[?#].*)?"
 )
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
-FILE_SUFFIX = re.compile(r"\.(ya?ml|json|sh|bash|txt|md|service|slurm|sbatch)$", re.IGNORECASE)
+FILE_SUFFIX = r"(?i)\.(ya?ml|json|sh|bash|txt|md|service|slurm|sbatch)$"
 SINGLE_NODE = "single_node"
 # What tells the servers of a multi-node recipe where the others are.
-NODE_FLAGS = re.compile(r"--(nnodes|node-rank|master-addr|master-port)$")
+NODE_FLAGS = r"--(nnodes|node-rank|master-addr|master-port)$"
 
 
 class Selection(NamedTuple):
@@ -56,14 +54,14 @@ def resolve(selection: Selection, catalogue: Catalogue, choose: Choose) -> Recip
     if folder := _model_folder(source):
         note = f"{folder} has no recipe, so it starts from vLLM's defaults and its config.json."
         return _bare(folder, selection, note)
-    if url := HUB_URL.fullmatch(source):
+    if not os.path.isfile(source) and (url := re.fullmatch(HUB_URL, source)):
         recipe = _for_model(url[1], selection, catalogue, choose)
         pinned = (f"--revision={url[2]}",) if url[2] not in (None, "main") else ()
         return recipe._replace(
             servers=tuple(s._replace(argv=s.argv + pinned) for s in recipe.servers)
         )
     if not (source == "-" or is_url(source) or os.path.exists(source) or _is_bundled(source)):
-        if HUB_ID.fullmatch(source) and not FILE_SUFFIX.search(source):
+        if HUB_ID.fullmatch(source) and not re.search(FILE_SUFFIX, source):
             return _for_model(source, selection, catalogue, choose)
         raise _no_such_source(source, catalogue)
     if selection.strategy or selection.no_recipe:
@@ -88,7 +86,7 @@ def _no_such_source(source: str, catalogue: Catalogue) -> TuneError:
     import difflib
 
     near = difflib.get_close_matches(source.lower(), bundled.paths(), 3, 0.7)
-    if re.fullmatch(r"[\w. -]+", source) and not FILE_SUFFIX.search(source):
+    if re.fullmatch(r"[\w. -]+", source) and not re.search(FILE_SUFFIX, source):
         with contextlib.suppress(TuneError):
             near += catalogue.search(source)[:5]
     return TuneError(
@@ -179,6 +177,8 @@ def _hardware(
     if found := next(filter(None, (match_id(i, offered) for i in selection.hardware_ids)), None):
         return found
     if selection.nearest_hardware and not selection.hardware:
+        from vllm_tune.hardware.accelerators import platform_of  # only a target loads hardware
+
         platform = platform_of(selection.nearest_hardware[-1])
         return next((other for other in offered if platform_of(other) == platform), None)
     if selection.source and not selection.hardware:
@@ -207,7 +207,7 @@ def _on_one_node(recipe: Recipe) -> Recipe:
     """A multi-node recipe's first server, alone, for the search to refit."""
     head, kept, is_dropping = recipe.servers[0], [], False
     for word in head.argv:
-        is_dropping = bool(NODE_FLAGS.match(word)) if word.startswith("-") else is_dropping
+        is_dropping = bool(re.match(NODE_FLAGS, word)) if word.startswith("-") else is_dropping
         if not is_dropping:
             kept.append(word)
     env = {name: text for name, text in head.env.items() if not name.endswith("_SOCKET_IFNAME")}

@@ -14,10 +14,8 @@ from vllm_tune.documents.text import as_mapping, parse_json, read_text
 from vllm_tune.errors import TuneError, UsageError
 from vllm_tune.settings.secrets import public_url
 
-RECIPE_KEYS = re.compile(
-    r"""^\s?\{?\s?["']?(\w*argv|command|deploy_type|recommended_command|hf_id|variants)["']?\s*:""",
-    re.MULTILINE,
-)
+_KEYS = r"\w*argv|command|deploy_type|recommended_command|hf_id|variants"
+RECIPE_KEYS = rf"""(?m)^\s?\{{?\s?["']?({_KEYS})["']?\s*:"""
 # Kubernetes and Compose take JSON too.
 MANIFEST_KEYS = ("apiVersion", "services")
 
@@ -62,7 +60,7 @@ def _recipe_document(text: str, name: str) -> Document | None:
     ):
         values = as_mapping(parse_json(text, name), name)
         return None if any(key in values for key in MANIFEST_KEYS) else Document(values, name)
-    if RECIPE_KEYS.search(text) and not text.startswith("#!"):
+    if re.search(RECIPE_KEYS, text) and not text.startswith("#!"):
         return Document(as_mapping(yaml_text.load(text, name), name), name)
     return None
 

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import errno
 import functools
+import gc
 import importlib
 import io
 import os
@@ -80,6 +81,14 @@ def main(argv: Sequence[str] | None = None) -> int:
                 cause = f"cannot write the output: {error.strerror}"
                 console.report(TuneError(cause, "Check where it is sent."))
         return 1
+
+
+def run_program() -> int:
+    """The process's entry point. A run makes few cycles, so looking for them is mostly waste."""
+    gc.set_threshold(200_000)
+    status = main()
+    gc.freeze()  # spares the collection at exit
+    return status
 
 
 def _run(args: argparse.Namespace) -> int:

@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class ConvertOptions(DeploymentOptions):
+    """A deployment, and how its files are written."""
+
     force: bool = writing("", FORCE_HELP, switch, False)
     check: bool = writing("", "write nothing; exit 1 on drift", switch, False)
     in_place: bool = writing("", "fit the launches in SOURCE, and edit that file", switch, False)

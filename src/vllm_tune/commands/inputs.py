@@ -1,10 +1,11 @@
 """From options to the target and the recipe that they name."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 import os
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from vllm_tune.catalogue.client import PUBLIC_CATALOGUE, Catalogue, Choose, refuse_to_choose
 from vllm_tune.catalogue.recipe import Recipe
@@ -12,13 +13,14 @@ from vllm_tune.catalogue.selection import Selection, resolve
 from vllm_tune.commands.options import API_BASE_VARIABLE, SourceOptions, TargetOptions
 from vllm_tune.commands.workload_file import read_workload
 from vllm_tune.errors import UsageError
-from vllm_tune.hardware.accelerators import hardware_ids, parse_gpu_option
-from vllm_tune.hardware.host import Accelerator, Host
-from vllm_tune.hardware.processors import parse_cpu_option
 from vllm_tune.settings.flags import FlagTable, load_table
 from vllm_tune.settings.launch import Resources
 from vllm_tune.units import parse_size
 from vllm_tune.workload import Workload
+
+# Hardware is imported where an option names it, so that a plain conversion loads none of it.
+if TYPE_CHECKING:
+    from vllm_tune.hardware.host import Accelerator, Host
 
 
 class Target(NamedTuple):
@@ -34,10 +36,10 @@ class Target(NamedTuple):
     # Whether no option names the release, so that a user's file may.
     is_release_open: bool = False
 
-    def for_release(self, stated: str | None) -> "Target":
+    def for_release(self, stated: str | None) -> Target:
         return self._replace(table=load_table(stated)) if stated and self.is_release_open else self
 
-    def within(self, resources: Resources) -> "Target":
+    def within(self, resources: Resources) -> Target:
         """The host as a container or job with these limits has it."""
         if not self.host or not (resources.memory_bytes or resources.cpus):
             return self
@@ -75,7 +77,7 @@ class Inputs:
         return Target(
             table=load_table(options.vllm_version),
             host=self._host(options),
-            gpus=parse_gpu_option(options.gpu) if options.gpu else (),
+            gpus=_gpus(options.gpu) if options.gpu else (),
             model_config=_text(options.model_config),
             workload=_workload(options),
             online=online,
@@ -93,6 +95,8 @@ class Inputs:
         if options.memory and not options.cpu:
             raise UsageError("--memory sizes the server that --cpu names", "Add --cpu NAME.")
         if options.cpu:
+            from vllm_tune.hardware.processors import parse_cpu_option
+
             return parse_cpu_option(
                 options.cpu, parse_size(options.memory) if options.memory else None
             )
@@ -103,12 +107,11 @@ class Inputs:
 
     def recipe(self, options: SourceOptions, target: Target) -> Recipe:
         gpus = target.accelerators
-        nearest: Sequence[str] = hardware_ids(target.host, gpus) if target.has_hardware else ()
         selection = Selection(
             source=_text(options.source),
             model=options.model,
             hardware=options.hardware,
-            nearest_hardware=tuple(nearest),
+            nearest_hardware=_hardware_ids(target) if target.has_hardware else (),
             devices=len(gpus),
             strategy=options.strategy,
             features=tuple(options.feature),
@@ -136,6 +139,18 @@ def _workload(options: TargetOptions) -> Workload:
     if stated.concurrency or stated.target_qps:  # either one says how much load there is
         saved = saved._replace(concurrency=None, target_qps=None)
     return saved._replace(**{k: v for k, v in stated._asdict().items() if v is not None})
+
+
+def _gpus(text: str) -> tuple[Accelerator, ...]:
+    from vllm_tune.hardware.accelerators import parse_gpu_option
+
+    return parse_gpu_option(text)
+
+
+def _hardware_ids(target: Target) -> tuple[str, ...]:
+    from vllm_tune.hardware.accelerators import hardware_ids
+
+    return tuple(hardware_ids(target.host, target.accelerators))
 
 
 def _host(host_file: str | None) -> Host:

@@ -1,16 +1,21 @@
 """Everything that is known about where and what a config will serve."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from vllm_tune.errors import CannotEstimateError
-from vllm_tune.hardware.host import Accelerator, Host
-from vllm_tune.models.shape import ModelShape
 from vllm_tune.settings.flags import FlagTable
 from vllm_tune.settings.launch import Launch
 from vllm_tune.settings.ranks import Layout
 from vllm_tune.settings.release import Version
 from vllm_tune.workload import Workload
+
+if TYPE_CHECKING:
+    from vllm_tune.hardware.host import Accelerator, Host
+    from vllm_tune.models.shape import ModelShape
 
 GPU_PLATFORMS = ("cuda", "rocm", "xpu")
 TARGET_OPTIONS = "--gpu NAME, --cpu NAME, --detect-hardware or --host-file"
@@ -18,6 +23,8 @@ TARGET_OPTIONS = "--gpu NAME, --cpu NAME, --detect-hardware or --host-file"
 
 @dataclass(frozen=True)
 class Scenario:
+    """A missing part is None, and `gap` says why."""
+
     release: FlagTable
     # cpu, cuda, rocm, xpu, tpu or npu; None when nothing says.
     platform: str | None = None

@@ -9,11 +9,11 @@ from pathlib import Path
 from vllm_tune.documents.text import read_text
 from vllm_tune.errors import TuneError
 from vllm_tune.formats.seal import Seal, read_seal, vouch_for
-from vllm_tune.formats.writer import remove_if_empty, unfinished
+from vllm_tune.formats.writer import listing, remove_if_empty, unfinished
 
 SEALED_SUFFIXES = (".yml", ".yaml", ".sh", ".md", ".service", ".py")
 # A pair under other names, and a sweep's, may lie beside a conversion and are no part of it.
-STANDS_APART = re.compile(r"(?m)^#   vllm-tune .*--(config|env)-out=|^# vllm-tune: .*\.tuned\.")
+STANDS_APART = ("--config-out=", "--env-out=", ".tuned.yml, set", ".tuned.sh, set")
 
 
 def text_of(path: Path) -> str | None:
@@ -25,12 +25,19 @@ def text_of(path: Path) -> str | None:
 
 
 def stands_apart(text: str) -> bool:
-    return bool(STANDS_APART.search(text, 0, 65536))
+    header = text.partition("\n\n")[0]
+    return any(sign in header for sign in STANDS_APART)
+
+
+def _two_levels(folder: Path) -> Iterator[Path]:
+    for path in listing(folder):
+        yield path
+        yield from listing(path)
 
 
 def members(folder: Path, skipped: Collection[Path] = ()) -> Iterator[tuple[Path, str, Seal]]:
     """The sealed files that were written with this as their output folder."""
-    for path in (*folder.glob("*"), *folder.glob("*/*")):
+    for path in _two_levels(folder):
         is_likely = path.parent == folder or path.stem in ("config", "env", "serve", "kubernetes")
         if is_likely and path.suffix in SEALED_SUFFIXES and path not in skipped:
             text = text_of(path) or ""
@@ -46,7 +53,8 @@ def is_vouched(path: Path, text: str) -> bool:
 
 def tidy(folder: Path, touched: Collection[Path]) -> None:
     """Clear away what a killed run left, and the folders of processes that are gone."""
-    drafts = ((path, read_seal(text_of(path) or "")) for path in folder.glob("*/.*.vllm-tune-*"))
+    left = (path for inner in listing(folder) for path in unfinished(inner))
+    drafts = ((path, read_seal(text_of(path) or "")) for path in left)
     abandoned = {p.parent for p, seal in drafts if seal and (folder / seal.name).parent == p.parent}
     for place in abandoned.union(touched):
         for path in unfinished(place):

@@ -9,7 +9,7 @@ from vllm_tune.settings.placeholders import EXPRESSION, NAME, unmark
 # Of shell text that we read, and of what its variables expand to.
 MAX_CHARACTERS = 1 << 20
 # Assigning these runs code or breaks the shell that sources the file.
-SHELL_OWNED = re.compile(
+SHELL_OWNED = (
     r"BASH\w*|ENV|E?[UG]ID|HIST\w+|IFS|LINENO|MAIL\w*|OPT(ARG|IND)|PPID|R?PROMPT\w*|R?PS\d"
     r"|S?RANDOM|SECONDS|SHELLOPTS|SHLVL|COLUMNS|LINES|ZDOTDIR|_|status|path|argv"
 )
@@ -17,7 +17,7 @@ SHELL_OWNED = re.compile(
 
 def check_variables(env: Mapping[str, str], where: str) -> None:
     for name, value in env.items():
-        if not re.fullmatch(NAME, name) or SHELL_OWNED.fullmatch(name):
+        if not re.fullmatch(NAME, name) or re.fullmatch(SHELL_OWNED, name):
             raise TuneError(
                 f"{where}: {name!r} cannot be an environment variable",
                 "Use letters, digits and underscores, and no name that the shell owns.",

@@ -42,9 +42,17 @@ def _lock(folder: Path, stack: contextlib.ExitStack) -> bool:
     return False
 
 
-def unfinished(folder: Path, name: str = "*") -> list[Path]:
+def listing(folder: Path) -> list[Path]:
+    """Empty for anything but a folder that we may read."""
+    with contextlib.suppress(OSError):
+        return [folder / name for name in sorted(os.listdir(folder))]
+    return []
+
+
+def unfinished(folder: Path, name: str = "") -> list[Path]:
     """The drafts and backups that a killed run left."""
-    return list(folder.glob(f".{name}.vllm-tune-*"))
+    endings = (f"{name}.vllm-tune-new", f"{name}.vllm-tune-old")
+    return [path for path in listing(folder) if path.name.endswith(endings)]
 
 
 def write_all(files: Mapping[Path, str | bytes | None]) -> None:

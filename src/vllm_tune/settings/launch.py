@@ -108,6 +108,8 @@ class Resources(NamedTuple):
 
 @dataclass(frozen=True)
 class Launch:
+    """The flags and variables of one server, and what it runs in."""
+
     # A removed setting stays, with the value None, so that its reason can be told.
     settings: tuple[Setting, ...] = ()
     # Whether env.sh preloads Intel OpenMP and tcmalloc where it finds them.

@@ -1,7 +1,7 @@
 """vLLM's version numbers, and finding the vLLM that is installed."""
 
+import contextlib
 import functools
-import glob
 import os
 import re
 import shutil
@@ -32,17 +32,21 @@ def format_version(version: Version) -> str:
 
 @functools.cache
 def known_releases() -> list[Version]:
-    return sorted(require_version(path.stem) for path in TABLES.glob("*.json"))
+    names = (name for name in os.listdir(TABLES) if name.endswith(".json"))
+    return sorted(require_version(name.removesuffix(".json")) for name in names)
 
 
-def _metadata_in(folder_pattern: str) -> Path | None:
-    found = glob.glob(os.path.join(folder_pattern, "vllm-[0-9]*.dist-info"))
-    return Path(max(found)) if found else None
+def _metadata_in(folder: str | Path) -> Path | None:
+    with contextlib.suppress(OSError):
+        names = (name for name in os.listdir(folder) if name.startswith("vllm-"))
+        found = [name for name in names if name[5:6].isdigit() and name.endswith(".dist-info")]
+        return Path(folder, max(found)) if found else None
+    return None
 
 
 def metadata_beside(executable: str) -> Path | None:
-    prefix = glob.escape(str(Path(executable).resolve().parent.parent))
-    return _metadata_in(f"{prefix}/lib/python3*/*-packages")
+    folders = Path(executable).resolve().parent.parent.glob("lib/python3*/*-packages")
+    return max(filter(None, map(_metadata_in, folders)), default=None)
 
 
 @functools.cache
@@ -53,7 +57,7 @@ def installed_metadata() -> Path | None:
     import than a whole conversion.
     """
     executable = shutil.which("vllm")
-    own = (_metadata_in(glob.escape(folder)) for folder in sys.path if folder)
+    own = (_metadata_in(folder) for folder in sys.path if folder)
     on_path = metadata_beside(executable) if executable else None
     return on_path or next(filter(None, own), None)
 

@@ -7,15 +7,21 @@ from collections.abc import Iterable, Iterator
 from vllm_tune.settings.launch import TRUTH
 from vllm_tune.settings.placeholders import DEFERRED
 
-SECRET_WORD = (
-    r"[a-z]*(?:token|secret|passw(?:or)?d|passphrase|apikeys?)|pass|pwd|keys?|credentials?|creds?"
-    r"|auth|authorization|cookie|dsn|headers|pat|pin|salt|sas|sig|signature|webhook"
+# A name's last word, or the end of it.
+SECRET_WORDS = (
+    *("pass", "pwd", "key", "keys", "credential", "credentials", "cred", "creds", "auth", "pat"),
+    *("authorization", "cookie", "dsn", "headers", "pin", "salt", "sas", "sig", "signature"),
+    *("webhook", "conn_str", "conn_string", "connection_str", "connection_string"),
 )
+SECRET_ENDINGS = ("token", "secret", "password", "passwd", "passphrase", "apikey", "apikeys")
 # A model's tokens, and other names that only end like a secret's.
-NOT_SECRET = re.compile(
+NOT_SECRET = (
     r"(^|_)(per|.os|pad|unk|start|end|stop|sep|mask|image|special|first|output)_token$"
-    r"|allowed_headers$|id_headers$|_pass$(?<=(?:ad|on)_pass)|^pwd$"
+    r"|(allowed|id)_headers$|(ad|on)_pass$|^pwd$"
 )
+# Most text has none of these, and is spared the cost of the patterns.
+SHAPE_HINTS = ("hf_", "sk-", "gh", "AKIA", "eyJ", "earer", "@")
+NAME_HINTS = (*(word.rpartition("_")[2] for word in SECRET_WORDS), *SECRET_ENDINGS)
 SECRET_SHAPE = (
     r"\bhf_[A-Za-z0-9]{20,}|\bsk-[\w-]{16,}|\bgh[pousr]_\w{20,}|\bAKIA[A-Z0-9]{16}\b"
     r"|\beyJ[\w-]{10,}\.[\w.-]{10,}|(?:(?<=[Bb]earer )|(?<=Bearer%20))[\w.~+/=-]{8,}"
@@ -25,7 +31,7 @@ SECRET_SHAPE = (
 _QUOTED = r"""'[^'\n]*'|\\?"[^"\n]*\""""
 _ITEM = rf"""{_QUOTED}|[^\s,;&}}\]'"`]+"""
 NAMED_VALUE = (
-    rf"""(?<![\w.-])(?P<name>[\w.-]{{0,80}}?(?i:{SECRET_WORD}|string))\b\\?['"]?(?:"""
+    rf"""(?<![\w.-])(?P<name>[\w.-]{{0,80}}?(?i:{"|".join(NAME_HINTS)}))\b\\?['"]?(?:"""
     # As a block list, as the item after a flag, as a flag's words, or after `=` or `:`.
     rf"(?P<block>:(?:[ \t]*\n[ +-]?[ \t]*- .*)+)"
     rf"""|(?:[ \t]*\n[ +-]?[ \t]*(?:-|value:) |, *(?:['"]?value['"]?: *)?)(?P<next>{_ITEM})"""
@@ -41,9 +47,9 @@ def snake_case(name: str) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def is_secret_name(name: str) -> bool:
-    words = re.sub(r"_?\d+$", "", snake_case(name))
-    ending = rf"(^|_)({SECRET_WORD}|conn(ection)?_str(ing)?)$"
-    return bool(re.search(ending, words)) and not NOT_SECRET.search(words)
+    words = snake_case(name).rstrip("0123456789_")
+    endings = (*SECRET_ENDINGS, *(f"_{word}" for word in SECRET_WORDS))
+    return f"_{words}".endswith(endings) and not re.search(NOT_SECRET, words)
 
 
 def is_innocent_name(name: str) -> bool:
@@ -57,10 +63,11 @@ def public_url(url: str) -> str:
 
 
 def secret_spans(text: str) -> Iterator[tuple[int, int]]:
-    for shape in re.finditer(SECRET_SHAPE, text):
+    for shape in re.finditer(SECRET_SHAPE, text) if any(h in text for h in SHAPE_HINTS) else ():
         if not re.fullmatch(r"([\w.-]*:)?\$\{?\w+\}?", shape[0]) and not DEFERRED.search(shape[0]):
             yield shape.span()
-    if not re.search(SECRET_WORD.replace("[a-z]*", "") + "|string", text.lower()):
+    words = re.findall("[a-z]+", text.lower())
+    if not any(word.endswith(NAME_HINTS) for word in words):
         return
     position = 0
     while match := re.compile(NAMED_VALUE).search(text, position):

@@ -64,6 +64,8 @@ def _looks_random(text: str) -> bool:
 
 def _literal(text: str) -> str:
     """What is written out in `text`, with the default of a `${NAME:-default}`."""
+    if not DEFERRED.search(text):
+        return text
     return DEFERRED.sub("", re.sub("\ufdd2\\$\\{\\w+:?[-+](.*?)\\}\ufdd1", r"\1", text))
 
 
@@ -75,11 +77,13 @@ def is_secret(name: str, value: Value) -> bool:
         return is_secret_name(name) and not name.lower().endswith("token")
     if "{%" not in value and secrets_in(unmark(value)):
         return True
+    if not is_secret_name(name):
+        return False
     literal = re.sub(r"\$\{\w+\}", "", _literal(value)).removeprefix("Bearer ")
     is_file = re.fullmatch(r"/[\w./-]+\.\w{1,5}", literal) and not name.upper().endswith("TOKEN")
     is_spelt_out = any(re.search(r"\b(echo|printf)\b", e) for e in EXPRESSION.findall(value))
     is_switch = literal.lower() in TRUTH and not re.search("(?i)pass|api|token", name)
-    return is_secret_name(name) and bool((literal and not (is_file or is_switch)) or is_spelt_out)
+    return bool((literal and not (is_file or is_switch)) or is_spelt_out)
 
 
 def is_harmless(name: str, text: str) -> bool:
