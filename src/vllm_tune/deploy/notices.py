@@ -12,8 +12,8 @@ FILE_FLAGS = ("chat-template", "reasoning-parser-plugin", "tool-parser-plugin")
 # The working folder of vLLM's images, which holds its examples/.
 IMAGE_FOLDER = "/vllm-workspace"
 CODE_FLAGS = ("trust-remote-code", "middleware", "worker-cls", "worker-extension-cls")
-CODE_VARIABLES = re.compile(
-    r"LD_\w+|DYLD_\w+|PATH|PYTHON(PATH|HOME|STARTUP)|HF_ENDPOINT|VLLM_PLUGINS|\w+_PROXY", re.I
+CODE_VARIABLES = (
+    r"(?i)LD_\w+|DYLD_\w+|PATH|PYTHON(PATH|HOME|STARTUP)|HF_ENDPOINT|VLLM_PLUGINS|\w+_PROXY"
 )
 
 
@@ -43,7 +43,7 @@ def notices(launch: Launch, is_remote: bool) -> Iterator[str]:
         yield f"{key} names {path}, which must exist where vLLM starts. {_where_from(launch, path)}"
     if is_remote:
         keys = [key for key in CODE_FLAGS if launch.flags.get(key)]
-        keys += filter(CODE_VARIABLES.fullmatch, launch.env)
+        keys += (name for name in launch.env if re.fullmatch(CODE_VARIABLES, name))
         if theirs := [key for key in keys if not launch.is_pinned(key)]:
             yield f"The recipe sets {', '.join(theirs)}, which decides what code runs. Review it."
 

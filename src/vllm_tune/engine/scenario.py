@@ -21,7 +21,7 @@ GPU_PLATFORMS = ("cuda", "rocm", "xpu")
 TARGET_OPTIONS = "--gpu NAME, --cpu NAME, --detect-hardware or --host-file"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Scenario:
     """A missing part is None, and `gap` says why."""
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from vllm_tune.engine.speed.performance import Performance
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Evaluation:
     """Each part is worked out when first asked for, so a search pays only for what it compares.
 

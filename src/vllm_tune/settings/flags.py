@@ -50,10 +50,9 @@ class FlagTable:
         self.flags = {name: Flag(name, **entry) for name, entry in document["flags"].items()}
         self.variables = frozenset(document["variables"])
         self._abbreviations: dict[str, tuple[Flag, bool] | None] = {}
-        self._spellings: dict[str, tuple[Flag, bool]] = {}
-        for flag in self.flags.values():
-            self._spellings |= dict.fromkeys([f"--{flag.name}", *flag.aliases], (flag, True))
-            self._spellings |= dict.fromkeys(flag.negations, (flag, False))
+        flags = self.flags.values()
+        self._spellings = {s: (f, True) for f in flags for s in (f"--{f.name}", *f.aliases)}
+        self._spellings |= {spelling: (f, False) for f in flags for spelling in f.negations}
 
     def find(self, spelling: str) -> tuple[Flag, bool] | None:
         """The flag that vLLM reads `spelling` as, and False if that negates it."""
