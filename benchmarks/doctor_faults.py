@@ -130,17 +130,19 @@ def simulated():
         yield score(case, right, scrapes[skipped:], server)
 
 
-def worker_cpu_seconds():
-    return max(sum(child.cpu_times()[:2]) for child in psutil.Process().children(recursive=True))
+def cpu_seconds():
+    children = psutil.Process().children(recursive=True)
+    return Counter({child.pid: sum(child.cpu_times()[:2]) for child in children})
 
 
 def measured(flags):
     """What was seen, and the tokens for each second that the one worker thread had a core."""
     load = LOADS["main"]._replace(windows=GAIN_WINDOWS)
     with server_for(flags) as server, loaded(server, load):
-        before = worker_cpu_seconds()
+        before = cpu_seconds()
         seen = seen_in(sample(server, load.windows))
-        return seen, seen.output_tokens_per_s * seen.seconds / (worker_cpu_seconds() - before)
+        worker_s = max((cpu_seconds() - before).values())
+        return seen, seen.output_tokens_per_s * seen.seconds / worker_s
 
 
 def gains():

@@ -1,6 +1,6 @@
 """Provoke each limit on the real CPU build, and keep its scrapes for doctor_faults.py to score.
 
-usage: doctor_record.py [LOAD...]
+usage: doctor_record.py [FAULT...] [LOAD...]
 """
 
 import contextlib
@@ -25,7 +25,10 @@ FAULTS = {
     "batch-width-bound": {"max-num-seqs": 2},
     "kv-cache-bound": {"kv-cache-memory-bytes": 32 << 20},
     "token-budget-bound": {"max-num-batched-tokens": 16, "max-num-seqs": 16},
+    "front-end-bound": {},
 }
+# That fault is in the load: long documents, which the API server tokenizes and then cuts short.
+DOCUMENT_WORDS = {"front-end-bound": 100_000}
 UNUSED = re.compile(r"#|python_|http_|\S+_created\b|vllm:(request_params|request_max_num)")
 
 
@@ -45,7 +48,7 @@ LOADS = {
 
 
 @contextlib.contextmanager
-def loaded(server, load):
+def loaded(server, load, document_words=0):
     """Users who each send when their last reply ends, with lengths within half of the mean."""
     done = threading.Event()
 
@@ -55,6 +58,12 @@ def loaded(server, load):
             prompt, answer = (round(mean * draw.uniform(0.5, 1.5)) for mean in load[1:3])
             body = {"prompt": draw.choices(range(1000, 30000), k=prompt), "max_tokens": answer}
             body |= {"ignore_eos": True, "temperature": 0}
+            if document_words:
+                words = " ".join(map(str, draw.choices(range(10**6), k=100))) + " "
+                body |= {
+                    "prompt": words * (document_words // 100),
+                    "truncate_prompt_tokens": prompt,
+                }
             requests.post(f"{server.url}/v1/completions", json=body, timeout=300).raise_for_status()
 
     users = [threading.Thread(target=user, args=(seed,)) for seed in range(load.users)]
@@ -80,15 +89,19 @@ def sample(server, windows):
     return scrapes
 
 
+def named(choices):
+    return [name for name in choices if name in sys.argv] or choices
+
+
 if __name__ == "__main__":
     RECORDINGS.mkdir(exist_ok=True)
-    for fault, changes in FAULTS.items():
+    for fault in named(FAULTS):
         path = RECORDINGS / f"{fault}.json.xz"
         recording = json.loads(lzma.decompress(path.read_bytes())) if path.exists() else {}
-        recording["flags"] = BASE | changes
+        recording["flags"] = BASE | FAULTS[fault]
         with server_for(recording["flags"]) as server:
-            for name in sys.argv[1:] or LOADS:
-                with loaded(server, LOADS[name]):
+            for name in named(LOADS):
+                with loaded(server, LOADS[name], DOCUMENT_WORDS.get(fault, 0)):
                     recording[name] = sample(server, LOADS[name].windows)
         path.write_bytes(lzma.compress(json.dumps(recording).encode()))
         print(fault, flush=True)

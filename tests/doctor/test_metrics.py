@@ -91,6 +91,16 @@ def test_a_busy_front_end(doctor):
     assert "api-server-count=2" in doctor(scrapes).json["findings"][0]["fix"]
 
 
+@pytest.mark.parametrize(("served_s", "limit"), [(1, "front-end-bound"), (2.9, "healthy")])
+def test_time_outside_the_engine_shows_a_front_end_with_no_cpu_figure(doctor, served_s, limit):
+    def timed(n):
+        means = {"e2e_request_latency_seconds": 3, "request_inference_time_seconds": served_s}
+        sums = {f"{name}_sum": n * mean for name, mean in means.items()}
+        return scrape(n, 2, **sums, **{f"{name}_count": n for name in means})
+
+    assert doctor(map(timed, (10, 20))).codes == {limit}
+
+
 def test_saturation_idleness_and_thin_evidence_are_said_plainly(doctor):
     assert doctor([scrape(n, 8) for n in (10, 20)], "--tpot-sla-ms 5").codes == {
         "hardware-saturated"

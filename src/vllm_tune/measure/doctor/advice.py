@@ -117,6 +117,7 @@ def evidence(seen: Observation) -> str:
         "{:.2f} s to the first token": seen.ttft_s,
         "{:.0f} ms between tokens": seen.token_gap_s and 1000 * seen.token_gap_s,
         "{:.0%} prefix hits": seen.prefix_hit_rate,
+        "{:.2f} s in the API server": seen.front_end_s,
         "API server at {:.0%} of a core": seen.front_end_cpu,
     }
     return ", ".join(text.format(value) for text, value in figures.items() if value is not None)

@@ -13,6 +13,8 @@ from vllm_tune.workload import Workload
 OFTEN = 0.25
 # When prompts are what fills the steps, one is under way for at least this share of the time.
 MOST = 0.8
+# Even an idle API server takes much of a very short request's time.
+FRONT_END_SHARE, NOTICEABLE_S = 0.3, 0.05
 FEWEST_REQUESTS, FEWEST_STEPS = 3, 10
 # A prompt that takes this many steps' time is being cut into chunks.
 CHUNKS_PER_PROMPT = 2.5
@@ -54,7 +56,7 @@ def limits_reached(seen: Observation, settings: Settings, objectives: Workload) 
     is_queued = _is_queued(seen)
     tests = {
         Limit.CACHE: _is_preempting(seen) or (is_queued and seen.full_cache_share >= OFTEN),
-        Limit.FRONT_END: (seen.front_end_cpu or 0) >= FULL,
+        Limit.FRONT_END: (seen.front_end_cpu or 0) >= FULL or _waits_for_front_end(seen),
     }
     reached = [limit for limit, is_reached in tests.items() if is_reached]
     if is_queued and not reached:
@@ -73,6 +75,12 @@ def _is_queued(seen: Observation) -> bool:
         return is_standing
     # Requests that still wait are in no histogram yet.
     return is_standing or (seen.queue_s or 0) >= QUEUE_SHARE * seen.latency_s
+
+
+def _waits_for_front_end(seen: Observation) -> bool:
+    """This shows where CPU time cannot: under a quota, or with several API servers."""
+    least_s = max(FRONT_END_SHARE * (seen.latency_s or 0), NOTICEABLE_S)
+    return seen.requests >= FEWEST_REQUESTS and (seen.front_end_s or 0) >= least_s
 
 
 def _is_preempting(seen: Observation) -> bool:

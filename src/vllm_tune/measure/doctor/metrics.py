@@ -109,6 +109,8 @@ class Observation:
     queue_s: float | None = None
     prefill_s: float | None = None
     latency_s: float | None = None
+    # The part of it that is spent outside the engine.
+    front_end_s: float | None = None
     prefix_hit_rate: float | None = None
     accepted_per_draft: float | None = None
     acceptance_rate: float | None = None
@@ -185,6 +187,7 @@ def observe_servers(servers: Mapping[str, Sequence[Scrape]]) -> Observation:
         queue_s=fleet.mean("request_queue_time_seconds"),
         prefill_s=fleet.mean("request_prefill_time_seconds"),
         latency_s=fleet.mean("e2e_request_latency_seconds"),
+        front_end_s=_front_end_seconds(fleet),
         prefix_hit_rate=fleet.ratio("prefix_cache_hits_total", "prefix_cache_queries_total"),
         accepted_per_draft=fleet.ratio(
             "spec_decode_num_accepted_tokens_total", "spec_decode_num_drafts_total"
@@ -233,3 +236,9 @@ def _front_end_cpu(window: Window) -> float:
     seconds = window.timed_seconds or (_Fleet([window]).mean(GAPS) or 0) * window.increase(STEPS)
     is_known = seconds and len(window.scrapes) > 1
     return window.increase("process_cpu_seconds_total") / seconds if is_known else 0
+
+
+def _front_end_seconds(fleet: _Fleet) -> float | None:
+    stages = ("e2e_request_latency", "request_queue_time", "request_inference_time")
+    whole, queued, served = (fleet.mean(f"{stage}_seconds") for stage in stages)
+    return max(whole - (queued or 0) - served, 0) if whole and served else None
