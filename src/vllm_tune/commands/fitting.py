@@ -10,9 +10,10 @@ from vllm_tune.commands.options import DeploymentOptions
 from vllm_tune.commands.translate import before_policies
 from vllm_tune.engine.scenario import TARGET_OPTIONS
 from vllm_tune.rules.evaluation import Evaluation, evaluate
+from vllm_tune.search.knobs import Freedom
 from vllm_tune.search.layouts import device_count
 from vllm_tune.search.objective import judged_loads
-from vllm_tune.search.tune import TUNED_PLATFORMS, Freedom, tune
+from vllm_tune.search.tune import TUNED_PLATFORMS, tune
 from vllm_tune.settings.launch import Launch
 from vllm_tune.settings.ranks import local_ranks, spans_machines
 

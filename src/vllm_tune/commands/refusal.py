@@ -9,8 +9,8 @@ from vllm_tune.hardware.host import Accelerator
 from vllm_tune.rules.evaluation import Evaluation
 from vllm_tune.rules.finding import errors
 from vllm_tune.search.fixes import advised
+from vllm_tune.search.knobs import Freedom
 from vllm_tune.search.sizing import GPUS_PER_SERVER, Sizing, smallest
-from vllm_tune.search.tune import Freedom
 from vllm_tune.settings.launch import Change
 from vllm_tune.settings.ranks import TP
 

@@ -19,9 +19,9 @@ from vllm_tune.errors import CannotEstimateError, CannotRunError, UsageError
 from vllm_tune.hardware.accelerators import parse_gpu_option, whole_device_ids
 from vllm_tune.hardware.processors import parse_cpu_option, server_names
 from vllm_tune.rules.evaluation import evaluate
+from vllm_tune.search.knobs import Freedom
 from vllm_tune.search.objective import Merit
 from vllm_tune.search.sizing import GPUS_PER_SERVER, RuledOut, Sizing, smallest
-from vllm_tune.search.tune import Freedom
 from vllm_tune.settings.launch import Origin, show
 from vllm_tune.settings.ranks import Layout, spans_machines
 
@@ -82,13 +82,13 @@ def size(options: SizeOptions, inputs: Inputs | None = None) -> Sizes:
     if options.detect_hardware or options.host_file:
         raise UsageError("size chooses among named hardware", "For one host, use `convert`.")
     inputs, prices = inputs or Inputs(), dict(_prices(options.price))
-    offers, ruled_out, notes = [], {}, dict[str, None]()
+    given = {option.field: value for option, value in options.given()}
+    kept = {field: value for field, value in given.items() if field not in ("gpu", "cpu", "price")}
+    offers, ruled_out = [], {}
     for kind in _kinds(options):
-        given = {option.field: value for option, value in options.given()}
-        kept = {k: v for k, v in given.items() if k not in ("gpu", "cpu", "price")}
         whole = DeploymentOptions(**kept | kind.as_target(kind.most))
         try:
-            found = _smallest(whole, inputs, notes)
+            found = _smallest(whole, inputs)
         except CannotRunError as error:
             found = RuledOut(error.cause)
         if isinstance(found, RuledOut):
@@ -102,21 +102,18 @@ def size(options: SizeOptions, inputs: Inputs | None = None) -> Sizes:
         )
         refusal.partial_result = {"options": [], "ruled_out": ruled_out}
         raise refusal
-    offers.sort(
-        key=lambda o: (
-            o.cost_per_hour or math.inf,
-            o.count,
-            -(o.headroom or o.performance.output_tokens_per_s),
-        )
-    )
-    return Sizes(tuple(offers), ruled_out, tuple(notes))
+    has_load = inputs.target(whole).workload.has_load
+    notes = () if has_load else ("With no --concurrency or --target-qps, this is for one user.",)
+    return Sizes(tuple(sorted(offers, key=_rank)), ruled_out, notes)
+
+
+def _rank(offer: Offer) -> tuple[float, int, float]:
+    margin = offer.headroom or offer.performance.output_tokens_per_s
+    return offer.cost_per_hour or math.inf, offer.count, -margin
 
 
 def _kinds(options: SizeOptions) -> list[Kind]:
-    gpus, cpus = (
-        [n for text in several(names) for n in text.split(",") if n.strip()]
-        for names in (options.gpu, options.cpu)
-    )
+    gpus, cpus = _names(options.gpu), _names(options.cpu)
     if not (gpus or cpus):
         gpus, cpus = whole_device_ids(), server_names()
     kinds = []
@@ -125,9 +122,12 @@ def _kinds(options: SizeOptions) -> list[Kind]:
         is_alone = devices[0].is_mig or devices[0].unified_memory
         most = len(devices) if ":" in text or is_alone else GPUS_PER_SERVER
         kinds.append(Kind(devices[0].id, is_gpu=True, most=most))
-    return list(
-        dict.fromkeys([*kinds, *(Kind(text.strip().lower(), is_gpu=False) for text in cpus)])
-    )
+    kinds += (Kind(text.lower(), is_gpu=False) for text in cpus)
+    return list(dict.fromkeys(kinds))
+
+
+def _names(given: str | Sequence[str]) -> list[str]:
+    return ",".join(several(given)).replace(",", " ").split()
 
 
 def _prices(given: Mapping[str, str]) -> Iterator[tuple[str, float]]:
@@ -147,22 +147,18 @@ def _prices(given: Mapping[str, str]) -> Iterator[tuple[str, float]]:
             yield name.lower(), price
 
 
-def _smallest(
-    options: DeploymentOptions, inputs: Inputs, notes: dict[str, None]
-) -> Sizing | RuledOut:
+def _smallest(options: DeploymentOptions, inputs: Inputs) -> Sizing | RuledOut:
     target = inputs.target(options)
     recipe = inputs.recipe(options, target)
     list(check_release(recipe, target.table))
-    launch = before_policies(
-        translate(recipe.servers[0], Overrides.of(options), target.table), target.table
-    )
+    given = translate(recipe.servers[0], Overrides.of(options), target.table)
+    launch = before_policies(given, target.table)
     if len(recipe.servers) > 1 or spans_machines(launch):
         raise UsageError("size plans whole servers", "Give a model, or a single-node recipe.")
     scenario = gather(launch, recipe, target)
     if gap := scenario.model_gap:
         raise CannotEstimateError(f"cannot size {gap.cause}", gap.next_step, "cannot-estimate")
     if not scenario.workload.has_load:
-        notes["With no --concurrency or --target-qps, this is for one user."] = None
         scenario = dataclasses.replace(scenario, workload=scenario.workload._replace(concurrency=1))
     return smallest(evaluate(launch, scenario), Freedom(lossy=options.allow_lossy))
 

@@ -1,13 +1,41 @@
 """The launch nearest to the source's that works on the target."""
 
+from vllm_tune.engine.speed.performance import Limit
 from vllm_tune.rules.evaluation import Evaluation
 from vllm_tune.search.candidate import Candidate, wanted_context
+from vllm_tune.search.knobs import KNOBS, LEANER_STEPS, Freedom, is_open
 from vllm_tune.search.layouts import device_count, layout_change, layouts
 from vllm_tune.settings.launch import Change
 from vllm_tune.settings.ranks import DP, PP, TP, Layout
 
+# With less context than this a launch is of no use, so even a costly change is worth making.
+SLIVER_OF_CONTEXT = 1024
 
-def fit(source: Evaluation, may_refit: bool) -> Candidate:
+
+def fit(source: Evaluation, freedom: Freedom) -> Candidate:
+    """By its layout if that will do, and else by freeing memory too."""
+    nearest = _nearest_layout(source, freedom.layout)
+    evaluation, wanted = nearest.evaluation, wanted_context(source)
+    if not evaluation.estimate or nearest.context >= wanted:
+        return nearest
+    knobs = [LEANER_STEPS]
+    if nearest.context < min(wanted, SLIVER_OF_CONTEXT):
+        knobs += (knob for knob in KNOBS if knob.lifts is Limit.CACHE and knob is not LEANER_STEPS)
+    changes = [c for knob in knobs for c in knob.changes(evaluation) if is_open(evaluation, c)]
+    for change in sorted(changes, key=lambda change: change.is_lossy):
+        if freedom.lossy or not change.is_lossy:
+            needed = change._replace(reason="frees memory that the context needs")
+            leaner = _nearest_layout(Candidate(source, (needed,)).chosen, freedom.layout)
+            if leaner.context > (0 if _stages(leaner) < _stages(nearest) else 2 * nearest.context):
+                return leaner
+    return nearest
+
+
+def _stages(candidate: Candidate) -> int:
+    return Layout.of(candidate.chosen.launch).pp
+
+
+def _nearest_layout(source: Evaluation, may_refit: bool) -> Candidate:
     as_asked = Candidate(source)
     if not (may_refit and source.scenario.has_target):
         return as_asked
@@ -42,7 +70,7 @@ def fit(source: Evaluation, may_refit: bool) -> Candidate:
 
 
 def _worth(candidate: Candidate) -> float:
-    return candidate.context / (2 if candidate.evaluation.effective.layout.pp > 1 else 1)
+    return candidate.context / (2 if _stages(candidate) > 1 else 1)
 
 
 def _users_sizes_alone(source: Evaluation) -> Change:

@@ -60,9 +60,8 @@ class Improver:
                     leader = move
                 if knob.is_protective and move.merit.room >= SAFE_ROOM:
                     break
-            if not knob.is_unordered and _is_past_the_peak(
-                move.merit, leader.merit if leader else held
-            ):
+            peak = leader.merit if leader else held
+            if not knob.is_unordered and _is_past_the_peak(move.merit, peak):
                 break
         if leader and knob.takes_a_spare:
             further = changes[changes.index(leader.change) + 1 :][:1]
@@ -92,10 +91,8 @@ class Improver:
             if is_open(best.evaluation, change):
                 candidate = best.plus(change)
                 merit = self.merit(candidate)
-                is_as_certain = set(candidate.evaluation.unmodelled) <= set(
-                    best.evaluation.unmodelled
-                )
-                if candidate.context >= self.least_context and merit.screens and is_as_certain:
+                doubts = set(candidate.evaluation.unmodelled).difference(best.evaluation.unmodelled)
+                if candidate.context >= self.least_context and merit.screens and not doubts:
                     yield Move(change, candidate, merit)
 
     def _loses_a_common_load(self, merit: Merit) -> bool:

@@ -276,6 +276,20 @@ KNOBS = (
 )
 
 
+class Freedom(NamedTuple):
+    """What the user lets a search change."""
+
+    layout: bool = True
+    scheduler: bool = True
+    lossy: bool = False
+    speed: bool = True
+
+    @property
+    def knobs(self) -> list[Knob]:
+        allowed = {LAYOUT.stage: self.layout, "scheduler": self.scheduler, "runtime": True}
+        return [k for k in KNOBS if self.speed and k.is_automatic and allowed[k.stage]]
+
+
 def is_open(evaluation: Evaluation, change: Change, origin: Origin = Origin.POLICY) -> bool:
     """Whether it changes something, and nothing that a stronger origin has decided."""
     settings = change.applied_to(evaluation.launch).settings

@@ -104,8 +104,8 @@ class Merit:
     def beats(self, other: "Merit", least_gain: float | None = None) -> bool:
         least_gain = least_gain or other.least_gain
         if self.room > other.room * least_gain or other.room < 1 <= self.room:
-            rates = (merit.performances[0].requests_per_s for merit in (self, other))
-            return other.room < SAFE_ROOM or next(rates) >= (1 - NOISE) * next(rates)
+            own, theirs = (merit.performances[0].requests_per_s for merit in (self, other))
+            return other.room < SAFE_ROOM or own >= (1 - NOISE) * theirs
         keeps_room = self.room >= (1 - NOISE) * other.room and not self.room < 1 <= other.room
         return keeps_room and mean_gain(self.speed_gains(other)) > least_gain
 
@@ -117,12 +117,9 @@ class Merit:
         """The figure that gains the most, such as `predicted p99 gap 210 → 83 ms`."""
         old, new = before.performances[0], self.performances[0]
         if self.room > before.room and old.objectives and old.sustained is not False:
-            name = min(
-                old.objectives, key=lambda n: old.objectives[n] / (old.latency(n).p99 or 1e-9)
-            )
-            return _arrow(
-                f"p99 {LATENCY_NAMES[name]}", old.latency(name).p99, new.latency(name).p99, "ms"
-            )
+            name = max(old.objectives, key=lambda n: old.latency(n).p99 / old.objectives[n])
+            label = f"p99 {LATENCY_NAMES[name]}"
+            return _arrow(label, old.latency(name).p99, new.latency(name).p99, "ms")
         if old.sustained and new.sustained:
             return _arrow("mean reply", _reply_ms(old), _reply_ms(new), "ms")
         gains = self.speed_gains(before)
@@ -130,11 +127,8 @@ class Merit:
         old, new = before.performances[index], self.performances[index]
         users = self.loaded[index].scenario.workload.concurrency
         assumed = "" if len(self.loaded) == 1 else f" for {users} user{'s' if users != 1 else ''}"
-        if old.tpot_ms.mean:
-            return (
-                _arrow("", old.output_tokens_per_s, new.output_tokens_per_s, "tokens/s") + assumed
-            )
-        return _arrow("", old.requests_per_s, new.requests_per_s, "requests/s") + assumed
+        unit = "tokens/s" if old.output_tokens > 1 else "requests/s"
+        return _arrow("", old.output_tokens_per_s, new.output_tokens_per_s, unit + assumed)
 
 
 def mean_gain(gains: list[float]) -> float:
@@ -153,8 +147,7 @@ def _speed_gain(new: Performance, old: Performance) -> float:
 
 
 def _reply_ms(performance: Performance) -> float:
-    tokens = performance.output_tokens_per_s / performance.requests_per_s
-    return performance.ttft_ms.mean + (tokens - 1) * performance.tpot_ms.mean
+    return performance.ttft_ms.mean + (performance.output_tokens - 1) * performance.tpot_ms.mean
 
 
 def _arrow(name: str, before: float, after: float, unit: str) -> str:

@@ -13,10 +13,10 @@ from vllm_tune.rules.speed import LATENCY_NAMES, is_queueing
 from vllm_tune.search.candidate import Candidate
 from vllm_tune.search.fit import fit
 from vllm_tune.search.improve import Improver
-from vllm_tune.search.knobs import LAYOUT
+from vllm_tune.search.knobs import LAYOUT, Freedom
 from vllm_tune.search.layouts import EP, is_allowed, layout_change, replica_layouts
 from vllm_tune.search.objective import Merit
-from vllm_tune.search.tune import Freedom
+from vllm_tune.search.own_values import open_to_knobs
 from vllm_tune.settings.launch import Change
 from vllm_tune.settings.ranks import Layout
 from vllm_tune.units import ceil_div, figure
@@ -56,6 +56,7 @@ class Shape(NamedTuple):
 
 def smallest(source: Evaluation, freedom: Freedom) -> Sizing | RuledOut:
     """The source's target is the largest server that may be used."""
+    source = open_to_knobs(source)
     found = list(_shapes(source, freedom))
     shapes = [shape for shape in found if isinstance(shape, Shape)]
     best = None
@@ -107,7 +108,7 @@ def _replicas(source: Evaluation, freedom: Freedom) -> Iterator[tuple[int, Candi
 
 def _cpu_server(source: Evaluation, freedom: Freedom) -> Candidate:
     """With the dtype and layout that closed forms favour, among those quick enough when idle."""
-    best, workload = fit(source, freedom.layout), source.scenario.workload
+    best, workload = fit(source, freedom), source.scenario.workload
     improver = Improver(best, freedom.lossy)
     for knob in freedom.knobs if best.context and improver.merit(best).screens else ():
         if knob is LAYOUT or knob.lifts is Limit.COMPUTE:
