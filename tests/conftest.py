@@ -5,7 +5,7 @@ import tarfile
 from typing import NamedTuple
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from support import SHARED, write
 
 from vllm_tune.cli.main import main
@@ -18,6 +18,8 @@ settings.register_profile(
     database=None,
     deadline=None,
     suppress_health_check=list(HealthCheck),
+    # Shrinking a failed search takes minutes, and the seed already makes it repeatable.
+    phases=(Phase.explicit, Phase.generate),
 )
 settings.load_profile("seeded")
 
