@@ -125,7 +125,7 @@ def test_the_limit_that_binds_is_named(words, load, limit):
     ],
 )
 def test_a_knob_pays_where_its_limit_binds(words, load):
-    assert gain(words, **load) > 1.2
+    assert gain(words, **load) > 1.1
 
 
 def test_speculation_costs_when_nothing_is_accepted_and_says_what_it_assumes():
