@@ -109,6 +109,12 @@ def test_in_place_refits_a_pod_and_its_gpu_count(cli):
     assert cli(f"convert deployment.yaml --in-place --check {target}").status == 0
 
 
+def test_a_number_in_a_compose_list_is_quoted(cli):
+    write("compose.yml", "services:\n  a: {image: vllm/vllm-openai, command: [m]}\n")
+    cli("convert compose.yml --in-place --set port=1")
+    assert 'command: [m, --port, "1"]' in Path("compose.yml").read_text()
+
+
 def test_an_edit_that_would_change_another_launch_is_refused(cli):
     text = "x-a: &a [m, --port, '1']\nservices:\n"
     write(

@@ -40,7 +40,7 @@ def everything(result, folder="out"):
 @pytest.mark.parametrize("text", LEAKS)
 def test_a_secret_in_a_users_script_goes_nowhere(cli, text):
     write("run.sh", text.replace("@", SECRET).replace("\0", "@"))
-    result = cli("convert run.sh -o out --emit kubernetes --format json")
+    result = cli("convert run.sh -o out --emit kubernetes --set port=1 --format json")
     assert result.status == 0, result.err
     assert SECRET not in everything(result)
     for command in ("check run.sh", "convert run.sh --in-place --check --set port=1 --format json"):

@@ -77,13 +77,13 @@ def translate(
     read = own_launch(server, overrides, table, as_written)
     launch = _merge(server, read, overrides, table, as_written)
     private: Mapping[str, str] = {}
-    is_trusted = as_written
+    is_trusted = False
     if read:
         from vllm_tune.commands.own_launch import is_ours, require_sound
 
         if not as_written:
             require_sound(read, is_moving=not server.stays_in_place)
-        private, is_trusted = read.found.private, as_written or is_ours(read)
+        private, is_trusted = read.found.private, is_ours(read)
     if "config" in launch.flags and not server.stays_in_place:
         raise TuneError(
             "the command reads its settings from another file, with --config",

@@ -21,7 +21,7 @@ from vllm_tune.settings.placeholders import unmark
 
 SILENCE = re.compile(r"#\s*vllm-tune:\s*ignore(-file)?[ =\[]+([\w, -]+)", re.IGNORECASE)
 WHOLE_FILE = 0
-NOT_READ_FIX = "Check what it renders, as in `helm template . | vllm-tune check -`."
+NOT_READ_FIX = "Check the command or manifest that it gives: `helm template . | vllm-tune check -`."
 
 
 def launches_of(survey: Survey, target: Target) -> Iterator[tuple[Meaning, Target]]:

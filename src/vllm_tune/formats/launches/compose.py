@@ -10,7 +10,7 @@ from vllm_tune.formats.bash.words import plain_words
 from vllm_tune.formats.launches import quantities
 from vllm_tune.formats.launches.files import Open, View, container_view, dotenv
 from vllm_tune.formats.launches.found import Found, Variable, YamlSlot, assignment
-from vllm_tune.formats.launches.kubernetes import word_of
+from vllm_tune.formats.launches.kubernetes import require_text, word_of
 from vllm_tune.formats.launches.reader import Reader, with_env_file
 from vllm_tune.settings.launch import Resources, Setting
 from vllm_tune.settings.placeholders import NAME
@@ -61,6 +61,8 @@ class _Service:
             base = with_env_file(base, self.text(file.get("path") or file), self.view)
         base = self._with_limits(base.with_env(self._environment()))
         base = base.with_slots(YamlSlot(node, self._shape))
+        for item in (*node.each("entrypoint.*"), *node.each("command.*")):
+            base = require_text(base, item, "Compose")
         view = container_view(self._mounts(), node.get("working_dir").word)
         reader.container(entrypoint, command, base, view)
 

@@ -36,6 +36,13 @@ def word_of(node: Node) -> Traced:
     return text if "{%" in text else text.sub(TEMPLATED, lambda match: unknown(match[0]))
 
 
+def require_text(base: Found, node: Node, schema: str) -> Found:
+    if not node.is_scalar or node.is_text:
+        return base
+    message = f"{schema} refuses {node.word} here, as it is not a string"
+    return base.doubting(Kind.MENDED, node.at, message, "Put it in quotes.")
+
+
 def mapping_variables(mapping: Node, prefix: str = "") -> dict[str, Variable]:
     return {
         prefix + key.word: Variable(word_of(value), pair_extent(key, value))
@@ -89,9 +96,7 @@ class Container:
 
     def _expanded(self, node: Node) -> Traced:
         text = word_of(node)
-        if node.is_scalar and not node.is_text:
-            message = f"Kubernetes refuses {text} here, as it is not a string"
-            self.base = self.base.doubting(Kind.MENDED, node.at, message, "Put it in quotes.")
+        self.base = require_text(self.base, node, "Kubernetes")
 
         def value(match: re.Match[str]) -> str:
             name = match[1]
