@@ -11,8 +11,6 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import NamedTuple
 
-from harness import save
-
 from vllm_tune.engine.estimate import estimate
 from vllm_tune.engine.overheads import FITTED
 from vllm_tune.engine.scenario import Scenario
@@ -98,6 +96,8 @@ def by_group(starts, terms_for):
 
 
 if __name__ == "__main__":
+    from harness import save
+
     starts = list(read_starts(Path(sys.argv[1])))
     without = {
         shape: fit([start for start in starts if start.shape != shape])

@@ -49,6 +49,7 @@ EXTRAS = [
     {"quantization": "awq"},
     {"enable-lora": True},
     {"language-model-only": True},
+    {"kv-transfer-config": {"kv_connector": "NixlConnector", "kv_role": "kv_both"}},
     {"mm-encoder-tp-mode": "data"},
     {"decode-context-parallel-size": 2},
     {"disable-hybrid-kv-cache-manager": True},
@@ -60,7 +61,15 @@ BEYOND_THE_JUDGE = {
     "node-overcommitted", "cpu-group-size",
 }  # fmt: skip
 # It mistakes these for refusals: a kernel library's stand-in was called, or a tokenizer read.
-JUDGE_FAULTS = ("Mock", "libcuda.so", "'cutlass'", "num_valid_pages", "specialization", "tokenizer")
+JUDGE_FAULTS = (
+    "Mock",
+    "libcuda.so",
+    "'cutlass'",
+    "num_valid_pages",
+    "specialization",
+    "tokenizer",
+    "meta tensor",
+)
 SETTINGS = ("dtype", "max_num_seqs", "max_num_batched_tokens", "chunked_prefill", "prefix_caching")
 WEIGHTS_TOLERANCE, TOKENS_TOLERANCE, SMALL_TENSORS_BYTES = 0.03, 0.01, 64 << 20
 
@@ -135,13 +144,16 @@ def differences(case, answer):
     found = evaluation_of(case)
     errors = {finding.code for finding in found.errors} - BEYOND_THE_JUDGE
     if "refused" in answer:
-        is_known = errors or found.unmodelled or is_inconclusive(answer)
+        is_short = found.estimate and found.estimate.spare_bytes < 0
+        is_known = errors or is_short or found.unmodelled or is_inconclusive(answer)
         return {} if is_known else {"fits": answer["refused"]}
     if errors:
         return {"refused": [f.message for f in found.errors if f.code in errors]}
     if found.unmodelled:
         return {}
     estimate, host = found.estimate, found.scenario.host
+    if found.effective.item_tokens > 2048:
+        return {}  # without a processor's files, the judge does not size the budget for media
     ranks = place(found.launch, host, found.scenario.version) if host else ()
     weights = estimate.budget.weights_bytes
     nearest = min(answer["weights"], key=lambda stage: abs(stage - weights))

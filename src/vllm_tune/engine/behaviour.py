@@ -13,6 +13,8 @@ def generation(scenario: Scenario) -> int:
 
 # The default fraction is 0.92, not 0.9, and model runner V1 budgets its CUDA graphs.
 GRAPHS_ARE_BUDGETED = (0, 20, 0)
+# Most KV connectors work with the hybrid cache manager, and leave it on.
+CONNECTORS_KEEP_GROUPS = (0, 22, 0)
 # Model runner V2 runs the dense models.
 RUNNER_V2_FOR_DENSE = (0, 25, 0)
 # GPTQ checkpoints of 2 or 3 bits no longer load. No earlier release was checked.
@@ -49,6 +51,8 @@ RUNNER_V2_DRAFTS = (0, 30, 0)
 AMX_COMPRESSED_ATTENTION = (0, 30, 0)
 # Blackwell's kernels pad each 16-bit expert's shard.
 BLACKWELL_PADS_EXPERTS = (0, 31, 0)
+# GLM's sparse MLA defaults to an fp8 cache on Blackwell.
+GLM_CACHE_IS_FP8 = (0, 32, 0)
 # Multimodal RoPE's table is no longer four times the model's length.
 COMPACT_MULTIMODAL_ROPE = (0, 32, 0)
 # With prefix caching, a request holds a third state block, for a checkpoint of its prefill:
@@ -70,6 +74,8 @@ BLACKWELL_CAPTURES_PREFILLS = (0, 35, 0)
 GPT_OSS_DECODE_GRID = (0, 36, 0)
 # Intel GPUs go back to sizing the cache from the profile run.
 XPU_CACHE_IS_FIXED = (0, 36, 0)
+# For a limit that was seen in this release, and not traced back.
+JUDGED = (0, 36, 0)
 
 # Before RUNNER_V2_BY_DEFAULT, the only MoE models that run on V2.
 EARLY_RUNNER_V2 = ("DeepseekV2ForCausalLM", "GraniteMoeForCausalLM", "Qwen2MoeForCausalLM")

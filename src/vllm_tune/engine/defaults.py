@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from vllm_tune.engine import behaviour
+from vllm_tune.engine.dtypes import cache_dtype, model_dtype
 from vllm_tune.engine.graphs import Graphs, captured
 from vllm_tune.engine.scenario import GPU_PLATFORMS, Scenario
 from vllm_tune.engine.speculation import LOOKUPS, Speculation, speculation_of
@@ -20,9 +21,6 @@ DEFAULT_FRACTION, EARLY_FRACTION = 0.92, 0.9
 FALLBACK_LENGTH = 2048
 # The largest default token budget on any device.
 LARGEST_BUDGET = 16384
-DTYPE_NAMES = {"half": "float16", "float": "float32"}
-# These overflow in float16.
-NO_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4", "shieldgemma2")
 BATCHED_ALL_TO_ALL = ("deepep_low_latency", "nixl_ep", "mooncake_ep", "alltoall_batched")
 
 
@@ -112,17 +110,19 @@ def resolve(launch: Launch, scenario: Scenario) -> Effective:
     level = launch.text("optimization-level", "2")
     level = "0" if launch.switch("enforce-eager") else level if level.isdecimal() else "2"
     has_graphs = level != "0" and scenario.platform in ("cuda", "rocm")
-    dtype, cache_bytes = _dtype(launch, scenario, is_pooling), _cache_bytes(launch, scenario)
+    dtype, cache_bytes = model_dtype(launch, scenario, is_pooling), _cache_bytes(launch, scenario)
     extensible = not cache_bytes and _is_extensible(launch, scenario)
     is_async = launch.switch("async-scheduling", not is_pooling) and scenario.platform != "cpu"
     runner = _model_runner(launch, scenario, is_pooling, speculation)
     tokens = max(length, 2048) if reference_mla else tokens
+    graphs = (
+        captured(launch, scenario, tokens, seqs, speculation.tokens) if has_graphs else Graphs()
+    )
     overlaps = is_async and (runner == 2 or layout.pp == 1)
-    steps = layout.pp + (launch.number("async-scheduling-depth", 2) - 1 if overlaps else 0)
     return Effective(
         layout=layout,
         dtype=dtype,
-        cache_dtype=_cache_dtype(launch, scenario, dtype),
+        cache_dtype=cache_dtype(launch, scenario, dtype),
         quantization=(model and model.quantization) or ON_LOAD.get(launch.text("quantization")),
         is_pooling=is_pooling,
         max_model_len=length,
@@ -134,9 +134,7 @@ def resolve(launch: Launch, scenario: Scenario) -> Effective:
         prefix_caching=asks_prefix_caching(launch, scenario) and not reference_mla,
         async_scheduling=is_async,
         optimization_level=int(level),
-        graphs=captured(launch, scenario, tokens, seqs, speculation.tokens)
-        if has_graphs
-        else Graphs(),
+        graphs=graphs,
         model_runner=runner,
         speculation=speculation,
         loads_encoders=loads_encoders,
@@ -144,9 +142,15 @@ def resolve(launch: Launch, scenario: Scenario) -> Effective:
         cache_bytes=cache_bytes,
         extensible_cache=extensible,
         api_servers=_api_servers(launch, layout),
-        tokens_in_flight=tokens
-        * (steps if scenario.version >= behaviour.WINDOWS_HOLD_STEPS else 1),
+        tokens_in_flight=tokens * _steps_in_flight(launch, scenario.version, overlaps),
     )
+
+
+def _steps_in_flight(launch: Launch, version: Version, overlaps: bool) -> int:
+    if version < behaviour.WINDOWS_HOLD_STEPS:
+        return 1
+    ahead = launch.number("async-scheduling-depth", 2) - 1 if overlaps else 0
+    return Layout.of(launch).pp + ahead
 
 
 def uses_reference_mla(scenario: Scenario) -> bool:
@@ -163,7 +167,7 @@ def asks_prefix_caching(launch: Launch, scenario: Scenario) -> bool:
     uncached = model is not None and (
         model.is_bidirectional
         or model.is_encoder_decoder
-        or (model.has_recurrent_state and is_early)
+        or (model.has_recurrent_state and (is_early or not model.attention))
     )
     return launch.switch("enable-prefix-caching", not uncached)
 
@@ -218,30 +222,6 @@ def _item_tokens(launch: Launch, model: ModelShape) -> int:
     return max(model.image_tokens, model.video_tokens if takes_video else 0)
 
 
-def _dtype(launch: Launch, scenario: Scenario, is_pooling: bool) -> str:
-    if (name := launch.text("dtype", "auto")) != "auto":
-        return DTYPE_NAMES.get(name, name)
-    model, usable = scenario.model, ["bfloat16", "float16", "float32"]
-    if scenario.gpus and scenario.gpus[0].lacks_bfloat16:
-        usable.remove("bfloat16")
-    if model and model.model_type in NO_FLOAT16:
-        usable.remove("float16")
-    stored = model.dtype if model else "bfloat16"
-    if stored in usable and stored != "float32":
-        return str(stored)
-    return "float16" if is_pooling and "float16" in usable else usable[0]
-
-
-def _cache_dtype(launch: Launch, scenario: Scenario, dtype: str) -> str:
-    model = scenario.model
-    if (name := launch.text("kv-cache-dtype", "auto")) != "auto" or not model:
-        return dtype if name == "auto" else name
-    # Consumer Blackwell's only kernel for sparse MLA reads a packed fp8 cache.
-    is_consumer = behaviour.generation(scenario) == behaviour.CONSUMER_BLACKWELL
-    is_packed = model.is_compressed or (model.uses_sparse_mla and is_consumer)
-    return "fp8" if is_packed or (model.quantization and model.quantization.fp8_cache) else dtype
-
-
 def _block_size(scenario: Scenario) -> int:
     if model := scenario.model:
         if model.is_compressed:
@@ -258,11 +238,8 @@ def _block_size(scenario: Scenario) -> int:
 def _model_runner(
     launch: Launch, scenario: Scenario, is_pooling: bool, speculation: Speculation
 ) -> int:
-    forced, model, version = (
-        launch.env.get("VLLM_USE_V2_MODEL_RUNNER"),
-        scenario.model,
-        scenario.version,
-    )
+    model, version = scenario.model, scenario.version
+    forced = launch.env.get("VLLM_USE_V2_MODEL_RUNNER")
     if forced in ("0", "1") and version < behaviour.EXTENSIBLE_CACHE:
         return 1 + int(forced)
     needs_v1 = (

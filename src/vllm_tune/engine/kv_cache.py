@@ -122,14 +122,22 @@ def _dealt(pages: list[Page], each: int) -> list[list[Page]]:
 def _packed(buckets: list[list[Page]]) -> list[list[Page]]:
     """Pages keep their sizes. A table repeats its bucket's pattern of sizes, as often as wastes
     least; a bucket with no even pattern stays whole."""
-    counts = [Counter(page.size_bytes for page in bucket) for bucket in buckets]
-    repeats = [max(count.values()) if len(set(count.values())) == 1 else 0 for count in counts]
-    least = max((n for n, count in zip(repeats, counts, strict=True) if len(count) > 1), default=0)
+    patterns = [_by_size(bucket) for bucket in buckets]
+    repeats = [len(sizes[0]) if len(set(map(len, sizes))) == 1 else 0 for sizes in patterns]
+    least = max(
+        (n for n, sizes in zip(repeats, patterns, strict=True) if len(sizes) > 1), default=0
+    )
     candidates = range(max(repeats), max(least, 1) - 1, -1)
     each = min(candidates, key=lambda size: sum(-n % size for n in repeats), default=1)
     tables = []
-    for bucket, repeat in zip(buckets, repeats, strict=True):
+    for sizes, repeat in zip(patterns, repeats, strict=True):
         number = ceil_div(repeat, each) or 1
-        layers = sorted({page.layer for page in bucket})
-        tables += [[p for p in bucket if p.layer in layers[i::number]] for i in range(number)]
+        tables += [[page for pages in sizes for page in pages[i::number]] for i in range(number)]
     return tables
+
+
+def _by_size(pages: list[Page]) -> list[list[Page]]:
+    sizes = defaultdict(list)
+    for page in pages:
+        sizes[page.size_bytes].append(page)
+    return list(sizes.values())

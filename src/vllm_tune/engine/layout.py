@@ -74,6 +74,8 @@ def head_problem(model: ModelShape, layout: Layout) -> str | None:
         "MLP width": model.mlp_size if has_mlp else 0,
         "padded vocabulary": round_up(model.vocab_size, VOCAB_PADDING),
     }
+    if model.is_bidirectional and not model.rope:
+        widths["position table"] = round_up(model.position_limit or 0, VOCAB_PADDING)
     states = (cache.conv_channels for cache in model.caches if isinstance(cache, Recurrent))
     widths["state width"] = next(states, 0)
     for name, width in widths.items():

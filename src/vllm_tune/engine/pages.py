@@ -9,6 +9,7 @@ from vllm_tune.engine.scenario import Scenario
 from vllm_tune.errors import CannotEstimateError
 from vllm_tune.models.shape import Attention, Recurrent
 from vllm_tune.settings.launch import Launch
+from vllm_tune.settings.release import Version
 from vllm_tune.units import ceil_div, round_up
 
 ELEMENT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
@@ -21,6 +22,19 @@ MLA_BLOCK_ALIGNMENT = 128
 WINDOW_BLOCK, COMPRESSED_PAGE_ALIGNMENT = 64, 576
 # By compression: the tokens that a compressor's running state spans, and its block size.
 COMPRESSOR_STATES = {4: (8, 4), 128: (128, 8)}
+HYBRID_MANAGER_OFF = "disable-hybrid-kv-cache-manager"
+HYBRID_CONNECTORS = (
+    "Nixl",
+    "Mooncake",
+    "MoRIIO",
+    "Multi",
+    "Offloading",
+    "SimpleCPU",
+    "LMCacheMP",
+    "FlexKV",
+    "UMBP",
+    "DecodeBench",
+)
 
 
 class Group(NamedTuple):
@@ -47,7 +61,6 @@ class Storage(NamedTuple):
     # 0 for what the model asks.
     state_bytes: int
     speculative_tokens: int
-    # Whether a sparse latent in fp8 is packed with its scales. Blackwell's kernel takes it plain.
     packs_latents: bool
     # Whether windowed layers keep every token, because the hybrid manager is off.
     keeps_everything: bool
@@ -59,7 +72,6 @@ def storage_of(launch: Launch, scenario: Scenario, effective: Effective) -> Stor
     host = scenario.cpu_host
     widens_state = host is not None and "avx512_bf16" in (host.instruction_sets or ())
     asked = ELEMENT_BYTES.get(launch.text("mamba-ssm-cache-dtype"), 0)
-    is_blackwell = behaviour.generation(scenario) == behaviour.BLACKWELL
     return Storage(
         tp=effective.layout.tp,
         block_size=effective.block_size,
@@ -67,12 +79,25 @@ def storage_of(launch: Launch, scenario: Scenario, effective: Effective) -> Stor
         conv_bytes=ELEMENT_BYTES.get(launch.text("mamba-cache-dtype"), effective.dtype_bytes),
         state_bytes=4 if widens_state else asked,
         speculative_tokens=effective.speculative_tokens,
-        packs_latents=not is_blackwell or effective.cache_dtype == "fp8_ds_mla",
-        # A KV connector turns the hybrid manager off unless the config says otherwise.
-        keeps_everything=launch.switch(
-            "disable-hybrid-kv-cache-manager", "kv-transfer-config" in launch.flags
-        ),
+        packs_latents=packs_latents(scenario, effective),
+        keeps_everything=lacks_hybrid_manager(launch, scenario.version),
     )
+
+
+def packs_latents(scenario: Scenario, effective: Effective) -> bool:
+    """Whether sparse MLA's fp8 latents are kept with their scales. Blackwell takes them plain."""
+    model, dtype = scenario.model, effective.cache_dtype
+    is_plain = behaviour.generation(scenario) == behaviour.BLACKWELL and dtype != "fp8_ds_mla"
+    return model is not None and model.uses_sparse_mla and dtype.startswith("fp8") and not is_plain
+
+
+def lacks_hybrid_manager(launch: Launch, version: Version) -> bool:
+    """A KV connector that cannot handle groups of layers turns their manager off."""
+    connector = str(launch.mapping("kv-transfer-config").get("kv_connector") or "")
+    is_able = version >= behaviour.CONNECTORS_KEEP_GROUPS and connector.startswith(
+        HYBRID_CONNECTORS
+    )
+    return launch.switch(HYBRID_MANAGER_OFF, bool(connector) and not is_able)
 
 
 def pages_of(layers: Sequence[Sequence[Attention | Recurrent]], storage: Storage) -> list[Page]:
@@ -99,6 +124,10 @@ def _pages(cache: Attention | Recurrent, storage: Storage) -> Iterator[tuple[Gro
     block_size = storage.block_size
     if isinstance(cache, Recurrent):
         yield Group("state", 0, 0), _state_bytes(cache, storage)
+    elif cache.is_convolution:
+        heads = max(1, cache.kv_heads // storage.tp)
+        size = cache.window * heads * cache.width * storage.conv_bytes
+        yield Group("sliding", cache.window, cache.window), size
     elif cache.compression:
         for group, size in _compressed_pages(cache, storage):
             yield group, round_up(size, COMPRESSED_PAGE_ALIGNMENT)
@@ -128,12 +157,7 @@ def _compressed_pages(cache: Attention, storage: Storage) -> Iterator[tuple[Grou
 
 
 def _token_bytes(cache: Attention, storage: Storage) -> int:
-    if (
-        cache.is_latent
-        and cache.index_bytes
-        and storage.element_bytes == 1
-        and storage.packs_latents
-    ):
+    if cache.is_latent and storage.packs_latents:
         return SPARSE_FP8_TOKEN_BYTES + cache.index_bytes
     heads = max(1, cache.kv_heads // storage.tp)  # MLA has one, so TP never divides it
     return heads * cache.width * storage.element_bytes + cache.index_bytes

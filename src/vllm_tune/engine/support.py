@@ -7,12 +7,16 @@ from typing import NamedTuple
 from vllm_tune.engine import behaviour
 from vllm_tune.engine.architectures import runs_on_transformers
 from vllm_tune.engine.defaults import Effective
+from vllm_tune.engine.pages import packs_latents
 from vllm_tune.engine.scenario import Scenario
+from vllm_tune.models.quantization import ON_LOAD
 from vllm_tune.models.shape import ModelShape, Quantization
 from vllm_tune.settings.release import Version
 
 # FlashAttention 2 and FlashInfer take no wider head.
 WIDEST_FLASH_HEAD = 256
+MXFP4_BLOCK = 32
+HALF_PRECISION_METHODS = ("fp8", "awq", "gptq", "modelopt", "mxfp4")
 
 
 class Uses(enum.Enum):
@@ -20,16 +24,23 @@ class Uses(enum.Enum):
 
     FP8_CACHE = "an fp8 KV cache"
     E5M2_CACHE = "an fp8_e5m2 KV cache"
+    E4M3_CACHE = "a KV cache named fp8_e4m3"
+    FLOAT16 = "float16"
     FLOAT32 = "float32"
     MLA = "MLA"
     SPARSE_MLA = "sparse MLA"
     COMPRESSED_ATTENTION = "compressed attention"
+    PACKED_LATENTS = "sparse MLA in an fp8 cache"
+    BIDIRECTIONAL = "bidirectional attention"
     SINKS = "attention sinks"
     WIDE_HEADS = "heads wider than 256"
     BLOCK_FP8 = "block-wise FP8 weights"
     MODELOPT_FP8 = "ModelOpt's FP8 weights"
     MXFP4_METHOD = "the mxfp4 method"
     TRANSFORMERS = "a class that runs on the Transformers back end"
+    HALF_PRECISION_METHOD = "this quantization"
+    UNALIGNED_MXFP4 = "MXFP4 on load, of a shard that is no multiple of 32"
+    CACHE_SCALES = "a checkpoint that may hold scales for the cache"
     MXFP4 = "MXFP4 weights"
     MXFP8 = "MXFP8 weights"
     NVFP4 = "NVFP4 weights"
@@ -55,17 +66,24 @@ NEEDS = (
     Need(None, (Uses.ODD_BITS,), since=behaviour.ODD_BITS_REMOVED),
     Need(None, (Uses.BITSANDBYTES,), since=behaviour.BITSANDBYTES_REMOVED),
     Need(None, (Uses.MXFP4_METHOD, Uses.TRANSFORMERS)),
+    Need(None, (Uses.UNALIGNED_MXFP4,)),
+    Need(None, (Uses.FLOAT32, Uses.HALF_PRECISION_METHOD)),
     Need(None, (Uses.E5M2_CACHE, Uses.MLA)),
+    Need(None, (Uses.E5M2_CACHE, Uses.CACHE_SCALES)),
     Need("cuda", (Uses.FP8_CACHE,), capability=8.0),
     # These leave only Triton's attention, which needs fp8 in hardware.
     Need("cuda", (Uses.FP8_CACHE, Uses.MLA), capability=8.9),
     Need("cuda", (Uses.FP8_CACHE, Uses.SINKS), capability=8.9),
     Need("cuda", (Uses.FP8_CACHE, Uses.WIDE_HEADS), capability=8.9),
+    Need("cuda", (Uses.FP8_CACHE, Uses.BIDIRECTIONAL), capability=8.9),
     Need("cuda", (Uses.FP8_CACHE, Uses.FLOAT32), capability=8.9),
     Need("cuda", (Uses.SPARSE_MLA,), capability=9.0),
+    Need("cuda", (Uses.E4M3_CACHE, Uses.SPARSE_MLA), capability=10.0, since=behaviour.JUDGED),
     Need("cuda", (Uses.COMPRESSED_ATTENTION,), capability=9.0),
     Need("cuda", (Uses.MLA, Uses.FLOAT32)),
+    Need("cuda", (Uses.PACKED_LATENTS, Uses.FLOAT16)),
     Need("cuda", (Uses.MXFP4_METHOD,), capability=8.0),
+    Need(None, (Uses.FLOAT16, Uses.MXFP4_METHOD)),
     Need("cuda", (Uses.MODELOPT_FP8,), capability=8.0),
     Need("cpu", (Uses.FP8_CACHE,), instructions="avx512"),
     Need("cpu", (Uses.FP8_CACHE, Uses.MLA)),
@@ -76,6 +94,7 @@ NEEDS = (
     Need("cpu", (Uses.MXFP4,), instructions="amx"),
     Need("cpu", (Uses.INTEGER_EXPERTS,), instructions="amx", is_x86_only=True),
     Need("cpu", (Uses.NVFP4,)),
+    Need("cpu", (Uses.MXFP8,)),
 )
 
 
@@ -105,14 +124,23 @@ def _uses(scenario: Scenario, effective: Effective) -> Iterator[Uses]:
         yield Uses.FP8_CACHE
     if effective.cache_dtype == "fp8_e5m2":
         yield Uses.E5M2_CACHE
-    if effective.dtype == "float32":
-        yield Uses.FLOAT32
+    if effective.cache_dtype == "fp8_e4m3":
+        yield Uses.E4M3_CACHE
+    if effective.dtype in ("float16", "float32"):
+        yield Uses(effective.dtype)
     if model := scenario.model:
         if runs_on_transformers(model, scenario.version):
             yield Uses.TRANSFORMERS
         yield from _attention_uses(model)
+        if packs_latents(scenario, effective):
+            yield Uses.PACKED_LATENTS
         if effective.quantization:
             yield from _weight_uses(model, effective.quantization)
+        if effective.quantization is ON_LOAD["mxfp4"]:
+            towers = model.encoders if effective.loads_encoders else ()
+            widths = (model.mlp_size, *(tower.mlp_size for tower in towers if tower.is_dynamic))
+            if any(width % (MXFP4_BLOCK * effective.layout.tp) for width in widths):
+                yield Uses.UNALIGNED_MXFP4
 
 
 def _attention_uses(model: ModelShape) -> Iterator[Uses]:
@@ -124,17 +152,23 @@ def _attention_uses(model: ModelShape) -> Iterator[Uses]:
             yield Uses.SPARSE_MLA
     elif model.attention and model.head_size > WIDEST_FLASH_HEAD:
         yield Uses.WIDE_HEADS
+    if model.is_bidirectional:
+        yield Uses.BIDIRECTIONAL
     if model.has_sinks:
         yield Uses.SINKS
 
 
 def _weight_uses(model: ModelShape, quantization: Quantization) -> Iterator[Uses]:
-    last = len(model.layers) - 1
+    last, is_stored = len(model.layers) - 1, quantization is model.quantization
     experts = quantization.format_of(last, "experts") if model.experts else None
     formats = {quantization.default, experts, quantization.format_of(last, "attention")}
     kinds = {stored.kind for stored in formats if stored}
-    if quantization.method == "mxfp4":
+    if quantization.method == "mxfp4" and is_stored:
         yield Uses.MXFP4_METHOD
+    if quantization.fp8_cache or (quantization.method in ("fp8", "modelopt") and is_stored):
+        yield Uses.CACHE_SCALES
+    if quantization.method in HALF_PRECISION_METHODS:
+        yield Uses.HALF_PRECISION_METHOD
     if quantization.method == "bitsandbytes":
         yield Uses.BITSANDBYTES
     if any(stored.kind == "fp8" and stored.block > 1 for stored in formats if stored):

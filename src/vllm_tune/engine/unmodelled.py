@@ -14,20 +14,25 @@ from vllm_tune.settings.launch import Launch
 FLAGS = {
     "aux-output-config": "buffers for auxiliary outputs",
     "diffusion-config": "a diffusion model's canvases",
+    "disable-chunked-mm-input": "whole media items in one step",
     "disable-sliding-window": "a window taken as the context's limit",
+    "ec-transfer-config": "encoder outputs from another server",
     "enable-dbo": "a second micro-batch's workspace",
     "enable-elastic-ep": "buffers for elastic scaling",
     "enable-eplb": "redundant experts and their transfer buffers",
+    "enable-return-routed-experts": "a record of each token's experts",
     "enable-tower-connector-lora": "adapters on the encoders",
     "engram-config": "n-gram embedding tables",
     "kv-cache-dtype-skip-layers": "a cache of mixed precision",
     "mamba-block-size": "state blocks of another size",
     "mm-encoder-only": "a server without its language model",
+    "mm-processor-kwargs": "the largest image or video that they allow",
     "model-class-overrides": "a model class of your own",
     "model-share-config": "weights shared between processes",
     "offload-group-size": "weights offloaded by layer",
     "prefill-context-parallel-size": "ranks that share a prefill",
     "quantization-config": "quantization on load, layer by layer",
+    "swa-bounded-replay": "windows rebuilt instead of kept",
     "ubatch-size": "micro-batches' workspaces",
     "use-replayssm": "replay buffers for recurrent state",
     "worker-cls": "a worker class of your own",
@@ -59,6 +64,10 @@ def _settings(launch: Launch) -> Iterator[str]:
         yield from (f"{flag}.{key}: {what}" for key, what in keys.items() if given.get(key))
     if (backend := launch.text("all2all-backend", "auto")) not in PLAIN_ALL_TO_ALL:
         yield f"all2all-backend: {backend}'s communication buffers"
+    if "mega" in (backend := launch.text("moe-backend")):
+        yield f"moe-backend: {backend}'s communication buffers"
+    if launch.text("mm-processor-device", "auto") not in ("auto", "cpu"):
+        yield "mm-processor-device: media processing on the GPU"
     if (dtype := launch.text("mamba-ssm-cache-dtype", "auto")) not in STATE_DTYPES:
         yield f"mamba-ssm-cache-dtype: a state kept in {dtype}"
     if launch.text("model-impl", "auto") not in ("auto", "vllm"):
@@ -70,6 +79,8 @@ def _settings(launch: Launch) -> Iterator[str]:
 def _model(launch: Launch, scenario: Scenario, model: ModelShape) -> Iterator[str]:
     if model.unread_fields:
         yield f"config.json: {', '.join(model.unread_fields)}"
+    if "Diffusion" in model.architecture:
+        yield f"{model.architecture}: {FLAGS['diffusion-config']}"
     found = architectures.implementation(model, scenario.version)
     if found is Implementation.FALLBACK:
         yield f"{model.architecture}: vLLM lacks the class, and may or may not run Transformers'"

@@ -87,6 +87,10 @@ def shares(model: ModelShape, loading: Loading) -> dict[str, float]:
         experts, shard = ceil_div(model.experts, expert_ranks) / model.experts, model.expert_size
     else:
         experts, shard = 1 / expert_ranks, model.expert_size // expert_ranks
+    is_cut = tp > 1 and not loading.expert_parallel
+    if is_cut and 0 < (own := model.expert_size // tp) < model.least_expert_shard:
+        widened = model.least_expert_shard / own
+        experts, shard = experts * widened, round(shard * widened)
     for width, step in zip((shard or 1, model.hidden_size), loading.expert_padding, strict=True):
         experts *= round_up(width, step) / width
     key_value = 1 / min(tp, model.kv_heads or tp)
@@ -105,11 +109,11 @@ def layer_bytes(model: ModelShape, loading: Loading, layers: Iterable[int]) -> f
 def _encoder_bytes(model: ModelShape, loading: Loading) -> float:
     if not (loading.encoders or model.is_encoder_decoder):
         return 0
-    tp = loading.layout.tp
-    return _bytes_each(loading, None, "encoder") * sum(
-        encoder.parameters / (1 if loading.whole_encoders or encoder.heads % tp else tp)
-        for encoder in model.encoders
-    )
+    tp, parameters = loading.layout.tp, 0.0
+    for encoder in model.encoders:
+        is_whole = loading.whole_encoders or encoder.is_whole or encoder.heads % tp
+        parameters += encoder.parameters / (1 if is_whole else tp)
+    return parameters * _bytes_each(loading, None, "encoder")
 
 
 def _shape_bytes(model: ModelShape, loading: Loading, layers: range) -> float:
@@ -122,7 +126,7 @@ def _shape_bytes(model: ModelShape, loading: Loading, layers: range) -> float:
     }
     outside = sum(count * _bytes_each(loading, None, part) for part, count in ends.items())
     inside = layer_bytes(model, loading, layers) + _encoder_bytes(model, loading)
-    return inside + outside / loading.layout.tp
+    return inside + outside / (1 if model.is_encoder_decoder else loading.layout.tp)
 
 
 @functools.lru_cache(maxsize=256)

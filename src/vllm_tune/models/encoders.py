@@ -7,6 +7,7 @@ from vllm_tune.models.shape import Encoder
 
 TOWERS = ("vision_config", "audio_config")
 TOWER_LAYERS = "vt_num_hidden_layers"
+WHOLE_TOWERS = ("gemma4", "gemma3n", "qwen2_audio")
 
 
 def read_encoders(config: Fields, text_hidden: int) -> tuple[Encoder, ...]:
@@ -30,6 +31,8 @@ def _encoder(tower: Fields, config: Fields, text_hidden: int) -> Encoder:
     merged = hidden * max(merge, 1) ** 2
     outputs = 1 + len(tower.get("deepstack_visual_indexes") or ())
     blocks = layers * hidden * (4 * hidden + (3 if is_gated else 2) * mlp)
+    if tower.size("conv_kernel_size"):  # a conformer has two plain MLPs, and a convolution
+        blocks = layers * hidden * (8 * hidden + 4 * mlp)
     # Some project each patch to the language model's width first, and merge afterwards.
     if config.size("projector_hidden_size") and merge:
         merged, blocks = text_hidden, blocks + (merge * text_hidden) ** 2
@@ -43,4 +46,5 @@ def _encoder(tower: Fields, config: Fields, text_hidden: int) -> Encoder:
         positions_per_token=max(merge**2, tower.size("pooling_kernel_size") ** 2, pooled, 1),
         is_dynamic=bool(merge),
         outputs=outputs,
+        is_whole=str(tower.get("model_type")).startswith(WHOLE_TOWERS),
     )

@@ -30,8 +30,15 @@ def expert_count(text: Fields) -> int:
     return text.size("experts") if text.size("experts") > 1 else 0
 
 
+def least_expert_shard(text: Fields) -> int:
+    default = 256 if text.get("model_type") == "kimi_linear" else 0
+    return text.size("min_moe_intermediate_per_partition", default)
+
+
 def has_experts(text: Fields, index: int) -> bool:
     if not expert_count(text) or index < text.size("dense_prefix"):
+        return False
+    if index > text.size("moe_layer_end_index", index):
         return False
     if index in (text.get("mlp_only_layers") or ()):
         return False

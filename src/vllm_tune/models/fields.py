@@ -22,13 +22,14 @@ NAMES = {
     "expert_size": "moe_intermediate_size expert_intermediate_size expert_ffn_hidden_size"
     " intermediate_size",
     "shared_size": "shared_expert_intermediate_size moe_shared_expert_intermediate_size"
-    " shared_intermediate_size share_expert_dim",
+    " shared_intermediate_size share_expert_dim shared_experts_intermediate_size",
     "shared_experts": "n_shared_experts num_shared_experts moe_num_shared_experts"
     " num_shared_expert",
     "dense_prefix": "first_k_dense_replace num_dense_layers moe_layer_start_index",
     "draft_layers": "num_nextn_predict_layers mtp_num_hidden_layers num_mtp_modules",
     "state_size": "ssm_state_size mamba_d_state state_size",
     "conv_kernel": "conv_kernel mamba_d_conv",
+    "window": "sliding_window sliding_window_size",
     "mamba_heads": "mamba_num_heads mamba_n_heads",
     "mamba_head_size": "mamba_head_dim mamba_d_head",
     "mamba_groups": "n_groups mamba_n_groups",

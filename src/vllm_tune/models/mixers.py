@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from vllm_tune.errors import CannotEstimateError
 from vllm_tune.models.fields import Fields
 from vllm_tune.models.shape import Attention, Layer, Recurrent
+from vllm_tune.units import power_of_two_above
 
 KINDS = {
     "full_attention": "full",
@@ -36,7 +37,9 @@ UNKNOWN_LAYOUTS = {
 RECURRENT_KEY = re.compile(r"mamba|ssm|rwkv|lightning|recurrent|state_size|^linear_att|lru_width")
 # vLLM expands these models' latents and caches whole heads.
 EXPANDED_LATENTS = ("minicpm3",)
+ATTENTION_FREE = ("mamba", "mamba2", "falcon_mamba")
 INDEXED_RATIO = 4
+PAGED_CONVOLUTION = "sconv_kernel_size conv_kernel_size"
 
 
 def layer_kinds(text: Fields, count: int) -> list[str]:
@@ -44,11 +47,15 @@ def layer_kinds(text: Fields, count: int) -> list[str]:
     for key, description in UNKNOWN_LAYOUTS.items():
         if text.get(key) and text.get("use_cla") is not False:
             raise CannotEstimateError(f"we do not model {description} ({key})")
+    if text.size(PAGED_CONVOLUTION) and text.size("d_rel"):
+        local = text.get("local_layer_ids") or ()
+        local = local or [i for i, name in enumerate(listed_layers(text)) if "sliding" in name]
+        return ["sliding" if index in local else "full" for index in range(count)]
     if listed := listed_layers(text):
         if unknown := sorted(set(map(str, listed)) - KINDS.keys()):
             raise CannotEstimateError(f"we do not model layers of type {unknown[0]}")
         kinds = [KINDS[name] for name in listed]
-        if not text.size("sliding_window"):
+        if not text.size("window"):
             kinds = ["full" if kind == "sliding" else kind for kind in kinds]
         return [kinds[index % len(kinds)] for index in range(count)]
     return [_implied_kind(text, index) for index in range(count)]
@@ -74,7 +81,7 @@ def _implied_kind(text: Fields, index: int) -> str:
         return "recurrent" if (index + 1) % text.size("full_attention_interval", 4) else "full"
     if text.size("mamba_d_ssm"):
         return "parallel"
-    if text.get("model_type") in ("mamba", "mamba2", "falcon_mamba"):
+    if text.get("model_type") in ATTENTION_FREE:
         return "recurrent"
     if any(map(RECURRENT_KEY.search, text.values)) or 0 in (text.get("attn_type_list") or ()):
         raise CannotEstimateError("it has recurrent layers of a kind that we do not model")
@@ -96,9 +103,8 @@ def has_window(text: Fields) -> bool:
 
 
 def kv_heads(text: Fields) -> int:
-    if text.get("multi_query") and not text.get("new_decoder_architecture"):
-        return 1
-    return text.size("kv_heads", text.size("heads"))
+    stated = text.size("kv_heads", text.size("heads"))
+    return 1 if text.get("multi_query") and not text.get("new_decoder_architecture") else stated
 
 
 def head_size(text: Fields) -> int:
@@ -109,7 +115,7 @@ def head_size(text: Fields) -> int:
 
 def attention(text: Fields, kind: str) -> Layer:
     if text.size("kv_lora_rank"):
-        return _latent_attention(text)
+        return _latent_attention(text, kind)
     if text.size("o_lora_rank"):
         return _compressed_attention(text)
     hidden, heads = text.require("hidden"), text.require("heads")
@@ -120,7 +126,7 @@ def attention(text: Fields, kind: str) -> Layer:
     value = text.size("v_head_dim", key)
     # The full-attention layers of gated-delta models project a gate beside each query.
     query = key * (2 if text.size("linear_num_value_heads") else 1)
-    window = text.size("attention_chunk_size" if kind == "chunked" else "sliding_window")
+    window = text.size("attention_chunk_size" if kind == "chunked" else "window")
     sparse = text.section("sparse_attention_config")
     index = sparse.size("sparse_index_dim")
     cache = Attention(
@@ -137,6 +143,11 @@ def attention(text: Fields, kind: str) -> Layer:
     }
     if index:
         parameters["latent"] = hidden * index * (1 + sparse.size("sparse_num_index_heads"))
+    if (kernel := text.size(PAGED_CONVOLUTION)) and text.size("d_rel"):
+        # Keys, values and both residual streams are convolved, each over its last few tokens.
+        width = power_of_two_above(key + value + 2 * hidden // shared_heads)
+        inputs = Attention("sliding", shared_heads, width, kernel, is_convolution=True)
+        return Layer((cache, inputs), parameters)
     return Layer((cache,), parameters)
 
 
@@ -174,12 +185,13 @@ def _compressed_attention(text: Fields) -> Layer:
     return Layer((cache,), parameters)
 
 
-def _latent_attention(text: Fields) -> Layer:
+def _latent_attention(text: Fields, kind: str) -> Layer:
     hidden, heads = text.require("hidden"), text.require("heads")
     rope, plain = text.size("qk_rope_head_dim"), text.require("qk_nope_head_dim")
     value = text.size("v_head_dim", plain)
     latent, query_latent = text.size("kv_lora_rank"), text.size("q_lora_rank")
-    index = text.size("index_head_dim")
+    window = text.size("window") if kind == "sliding" else 0
+    index = 0 if window else text.size("index_head_dim")
     indexer = index * (hidden + query_latent * text.size("index_n_heads"))
     per_head = (query_latent or hidden) * (plain + rope) + latent * (plain + value) + value * hidden
     gate = value * hidden if text.get("mla_use_output_gate") else 0
@@ -189,7 +201,8 @@ def _latent_attention(text: Fields) -> Layer:
     }
     if text.get("model_type") in EXPANDED_LATENTS:
         return Layer((Attention("full", heads, 2 * (plain + rope)),), parameters)
-    cache = Attention("full", 1, latent + rope, is_latent=True, index_bytes=_fp8_index_bytes(text))
+    index_bytes = _fp8_index_bytes(text) if index else 0
+    cache = Attention(kind, 1, latent + rope, window, is_latent=True, index_bytes=index_bytes)
     return Layer((cache,), parameters)
 
 
@@ -202,10 +215,11 @@ def recurrent(text: Fields) -> Layer:
         kernel = text.size("linear_conv_kernel_dim", 4)
         state = Recurrent(channels, kernel, value_heads * key * value, wide)
         return _layer(state, hidden * (channels + 2 * value_heads * (value + 1)))
-    if (delta := text.section("linear_attn_config")).values:  # Kimi delta attention
-        size = delta.require("head_dim")
-        inner = delta.require("num_heads") * size
-        state = Recurrent(3 * inner, delta.size("short_conv_kernel_size", 4), inner * size, True)
+    delta = text.section("linear_attn_config")
+    if size := delta.size("head_dim") or text.size("linear_head_dim"):  # Kimi delta attention
+        inner = (delta.size("num_heads") or text.require("linear_num_heads")) * size
+        kernel = delta.size("short_conv_kernel_size") or text.size("linear_conv_kernel_dim", 4)
+        state = Recurrent(3 * inner, kernel, inner * size, True)
         return _layer(state, hidden * inner * (5 if delta.get("use_full_rank_gate") else 4))
     if text.size("layer_group_size"):  # lightning attention
         size = text.size("head_size", hidden // text.require("heads"))

@@ -22,7 +22,7 @@ IGNORE_KEYS = ("ignore", "exclude_modules", "modules_to_not_convert", "ignored_l
 PARTS = {
     r"visual|vision|audio|projector|mtp|embed|norm|indexer|router|conv1d": (),
     r"lm_head": ("head",),
-    r"shared_(expert|mlp)(?!_gate)": ("shared",),
+    r"shared?_(expert|mlp)(?!_gate)": ("shared",),
     r"experts": ("experts",),
     r"(linear_attn|mamba)(?!.*proj_[ab])|mixer\.(in|out)_proj": ("recurrent",),
     r"_a_proj": ("latent",),
@@ -55,6 +55,8 @@ def read_quantization(config: Fields, sidecar: Mapping[str, Any] | None) -> Quan
     """`sidecar` is the hf_quant_config.json that ModelOpt writes beside config.json."""
     scheme = config.section("quantization_config")
     scheme = scheme if scheme.values else config.decoder().section("quantization_config")
+    if scheme.values and not scheme.get("quant_method"):
+        return None  # vLLM ignores it, and builds 16-bit layers
     scheme = scheme if scheme.values else Fields(sidecar or {})
     scheme = scheme.section("quantization") if scheme.get("quantization") else scheme
     if not scheme.values:

@@ -72,7 +72,9 @@ def _read(config: Fields, files: ModelFiles) -> ModelShape:
         model_type=str(config.get("model_type", "")),
         architecture=architecture,
         layers=(Layer((), {}),) * count,
-        attention_heads=text.size("heads"),
+        attention_heads=0
+        if text.get("model_type") in mixers.ATTENTION_FREE
+        else text.size("heads"),
         kv_heads=mixers.kv_heads(text),
         head_size=max(mixers.head_size(text), text.size("global_head_dim"), *own_head_sizes),
         hidden_size=hidden,
@@ -89,6 +91,7 @@ def _read(config: Fields, files: ModelFiles) -> ModelShape:
         experts=feed_forward.expert_count(text),
         experts_per_token=text.size("top_k", 1),
         expert_size=text.size("expert_size"),
+        least_expert_shard=feed_forward.least_expert_shard(text),
         is_gated=feed_forward.is_gated(text),
         embedding_parameters=vocab * (hidden + per_layer_inputs) + 3 * hidden * per_layer_inputs,
         head_parameters=0
@@ -110,7 +113,9 @@ def _read(config: Fields, files: ModelFiles) -> ModelShape:
     try:
         quantization = read_quantization(config, files.quant_config)
         shape = replace(shape, layers=read_layers(text, shape), quantization=quantization)
-        return replace(shape, unread_fields=unread_fields(text, shape))
+        is_ignored = config.section("quantization_config").values and not quantization
+        ignored = ("quantization_config, which has no quant_method",) if is_ignored else ()
+        return replace(shape, unread_fields=unread_fields(text, shape) + ignored)
     except CannotEstimateError as error:
         return replace(shape, unknown_layout=error.cause)
 

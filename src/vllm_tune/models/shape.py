@@ -20,6 +20,8 @@ class Attention(NamedTuple):
     compression: int = 0
     # Block-sparse attention picks whole blocks of this size, which fixes the cache's too.
     sparse_block: int = 0
+    # The inputs of short convolutions, paged like a tiny window, always in the model's dtype.
+    is_convolution: bool = False
 
 
 class Recurrent(NamedTuple):
@@ -83,6 +85,8 @@ class Encoder(NamedTuple):
     is_dynamic: bool = False
     # Its outputs for each token: the last layer's, and those of layers that are tapped.
     outputs: int = 1
+    # Whether vLLM runs Transformers' own class for it, which TP does not split.
+    is_whole: bool = False
 
 
 # Compared by identity, so that the engine can cache its sums for each model.
@@ -108,6 +112,8 @@ class ModelShape:
     experts: int = 0
     experts_per_token: int = 0
     expert_size: int = 0
+    # TP pads a narrower shard of an expert to this width.
+    least_expert_shard: int = 0
     is_gated: bool = True
     embedding_parameters: int = 0
     head_parameters: int = 0

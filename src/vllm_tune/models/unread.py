@@ -14,7 +14,8 @@ HARMLESS = re.compile(
     r"|cache_implementation|sliding_window_(pattern|size)|max_window_layers|for_llm_compressor"
     r"|^(qk_)?head_dim$|^conv_dim$|^ep_size$|^moe_layers$|^mlp_intermediate_size$|^mm_|^encoder_"
     r"|experts_per_token|n_shared_experts|type_vocab_size|vocab_size_per_layer_input|local_blocks"
-    r"|num_hash_layers|attn_res_block_size|dim_model_base"
+    r"|num_hash_layers|attn_res_block_size|dim_model_base|every_n_layers|conv_L_cache|time_step"
+    r"|number_of_conv_states|additional_vocab_size|num_sliding_attention_heads|laurel_rank"
 )
 
 

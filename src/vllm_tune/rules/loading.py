@@ -4,7 +4,9 @@ from collections.abc import Iterator
 
 from vllm_tune.engine import architectures
 from vllm_tune.engine.architectures import Implementation
-from vllm_tune.engine.defaults import NO_FLOAT16, asks_prefix_caching, uses_reference_mla
+from vllm_tune.engine.defaults import asks_prefix_caching, uses_reference_mla
+from vllm_tune.engine.dtypes import NO_FLOAT16
+from vllm_tune.engine.pages import HYBRID_MANAGER_OFF, lacks_hybrid_manager
 from vllm_tune.engine.support import Need, Uses, unmet_needs
 from vllm_tune.models.quantization import ON_LOAD
 from vllm_tune.models.shape import ModelShape
@@ -18,9 +20,8 @@ CACHE_DTYPE = "kv-cache-dtype"
 READERS = {
     "awq": ("awq", "auto_awq", "moe_wna16"),
     "gptq": ("gptq", "auto_gptq", "moe_wna16"),
-    "mxfp4": ("mxfp4", "gpt_oss_mxfp4"),
     "fp8": ("fp8", "deepseek_v4_fp8"),
-    "modelopt": ("modelopt",),
+    "fbgemm_fp8": ("fbgemm_fp8",),
     "compressed-tensors": ("compressed-tensors",),
 }
 # These need the scales and layout that only a quantized checkpoint has.
@@ -84,12 +85,15 @@ def _requirement(evaluation: Evaluation, need: Need) -> str:
 
 def _mended(evaluation: Evaluation, need: Need, message: str) -> Problem:
     launch, effective = evaluation.launch, evaluation.effective
+    if Uses.E4M3_CACHE in need.uses:  # the same format, under the name that its kernel takes
+        change = Change.of({CACHE_DTYPE: "fp8"}, message)
+        return Problem(CACHE_DTYPE, message, f"Use {change.options()}", change=change)
     if {Uses.FP8_CACHE, Uses.E5M2_CACHE}.intersection(need.uses):
         is_declared = effective.quantization is not None and effective.quantization.fp8_cache
         wide = "bfloat16" if effective.dtype == "float32" else effective.dtype
         change = Change.of({CACHE_DTYPE: wide if is_declared else None}, message)
         return Problem(CACHE_DTYPE, message, f"Use {change.options()}", change=change)
-    if Uses.FLOAT32 in need.uses:
+    if {Uses.FLOAT16, Uses.FLOAT32}.intersection(need.uses) and "dtype" in launch.flags:
         change = Change.of({"dtype": None}, message)
         return Problem("dtype", message, f"Use {change.options()}", change=change)
     key = "quantization" if launch.text("quantization") in ON_LOAD else "model"
@@ -127,9 +131,19 @@ def quantization_mismatch(evaluation: Evaluation) -> Iterator[Problem]:
 
 
 @RULES.rule("error")
+def deprecated_quantization(evaluation: Evaluation) -> Iterator[Problem]:
+    """vLLM loads an `fbgemm_fp8` checkpoint only with `allow-deprecated-quantization`."""
+    quantization, flag = evaluation.effective.quantization, "allow-deprecated-quantization"
+    if quantization and quantization.method == "fbgemm_fp8" and not evaluation.launch.switch(flag):
+        change = Change.of({flag: True}, "the checkpoint's method, fbgemm_fp8, is deprecated")
+        yield Problem(flag, change.reason, f"Use {change.options()}", change=change)
+
+
+@RULES.rule("error")
 def unsupported_feature(evaluation: Evaluation) -> Iterator[Problem]:
     """The model cannot do what a flag asks: LoRA for a class without it, expert parallelism
-    without experts, or prefix caching for a hybrid MLA model on a CPU without AMX."""
+    without experts, a hybrid model without its cache manager, or prefix caching for a hybrid
+    MLA model on a CPU without AMX."""
     launch, scenario = evaluation.launch, evaluation.scenario
     if not (model := _own_model(evaluation)):
         return
@@ -141,6 +155,13 @@ def unsupported_feature(evaluation: Evaluation) -> Iterator[Problem]:
     if launch.switch("enable-expert-parallel") and not may_have_experts:
         change = Change.of({"enable-expert-parallel": None}, "the model has no experts")
         yield Problem("enable-expert-parallel", change.reason, "Unset it.", change=change)
+    mixes_caches = model.has_recurrent_state and model.attention
+    if mixes_caches and lacks_hybrid_manager(launch, scenario.version):
+        message = (
+            "a hybrid model needs the hybrid cache manager, which this flag or connector stops"
+        )
+        fix = "Unset the flag, and use a connector that works with it, such as NIXL."
+        yield Problem(HYBRID_MANAGER_OFF, message, fix)
     is_hybrid = model.has_recurrent_state and uses_reference_mla(scenario)
     if is_hybrid and asks_prefix_caching(launch, scenario):
         reason = "without AMX, a hybrid MLA model cannot cache prefixes"
