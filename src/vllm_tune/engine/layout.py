@@ -89,6 +89,9 @@ def head_problem(model: ModelShape, layout: Layout) -> str | None:
 def pipeline_problem(model: ModelShape, layout: Layout, version: Version) -> str | None:
     if layout.pp > 1 and lacks_pipeline(model, version):
         return f"vLLM cannot split {model.architecture} into pipeline stages"
+    taps = max((encoder.outputs - 1 for encoder in model.encoders), default=0)
+    if layout.pp > 1 and len(model.layers) // layout.pp < taps:
+        return f"the first stage must hold the {taps} layers that the vision tower feeds"
     return None
 
 

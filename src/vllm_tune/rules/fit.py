@@ -53,7 +53,8 @@ def tp_quantization_blocks(evaluation: Evaluation) -> Iterator[Problem]:
 
 @RULES.rule("error")
 def no_pipeline(evaluation: Evaluation) -> Iterator[Problem]:
-    """vLLM's class for the model has no pipeline parallelism, as with Whisper and BERT."""
+    """vLLM's class for the model has no pipeline parallelism, as with Whisper and BERT, or
+    the first stage is too short for the vision tower's outputs."""
     scenario, layout = evaluation.scenario, Layout.of(evaluation.launch)
     if scenario.model and (problem := pipeline_problem(scenario.model, layout, scenario.version)):
         yield Problem(PP, problem, "Use TP or DP instead.")
