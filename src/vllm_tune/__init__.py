@@ -14,7 +14,7 @@ from vllm_tune.errors import (
 if TYPE_CHECKING:
     from vllm_tune.api import check, convert, diagnose, explain, size
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "CannotEstimateError",
     "CannotRunError",
