@@ -4,7 +4,7 @@ import shlex
 from pathlib import Path
 
 import pytest
-from support import catalogue, llama, model_folder, read_config, write
+from support import PREFILL_DECODE, catalogue, llama, model_folder, read_config, write
 
 SMALL = llama(16, 2048, 8192, tie_word_embeddings=True)
 LONG_PROMPTS = "--input-tokens 8000 --output-tokens 200 --target-qps 1.5"
@@ -120,3 +120,9 @@ def test_more_memory_never_turns_a_fit_into_a_refusal(cli):
     for memory in (24, 32, 64):
         command = f"convert qwen3-1.7b-cpu --cpu xeon6:8 --memory {memory}Gi --concurrency 100000"
         assert cli(command).status == 0
+
+
+def test_a_load_that_a_router_divides_is_never_refused_on_one_servers_figures(cli):
+    options = f"--gpu h100:8 --model-config {model_folder(llama())} --target-qps 100000"
+    result = cli(f"convert {write('r.json', PREFILL_DECODE)} {options}")
+    assert (result.status, "the router's split is not modelled" in result.err) == (0, True)

@@ -17,6 +17,8 @@ from vllm_tune.search.tune import TUNED_PLATFORMS, tune
 from vllm_tune.settings.launch import Launch
 from vllm_tune.settings.ranks import local_ranks, spans_machines
 
+INDEPENDENT_SERVERS = "Manifest entries that name this host divide it among independent servers."
+
 
 def fitted(
     launch: Launch, recipe: Recipe, target: Target, options: DeploymentOptions
@@ -33,19 +35,18 @@ def fitted(
     )
     source = evaluate(launch, gather(launch, recipe, target))
     tuning = tune(source, freedom)
-    if (
-        model := tuning.evaluation.launch.find("model")
-    ) and model.value in source.scenario.variants:
+    model = tuning.evaluation.launch.find("model")
+    if model and model.value in source.scenario.variants:
         # The search saw only the variant's precision. Its own config.json has the last word.
         variant = launch.apply([model])
         real = gather(variant, recipe, target._replace(model_config=None))
         tuning = tune(evaluate(variant, real), freedom)
         if not real.can_size_model or tuning.evaluation.errors:
             tuning = tune(replace(source, scenario=replace(source.scenario, variants={})), freedom)
-    return tuning.evaluation, [*_remarks(tuning.evaluation, recipe), *tuning.suggestions]
+    return tuning.evaluation, [*_remarks(tuning.evaluation, recipe, is_alone), *tuning.suggestions]
 
 
-def _remarks(evaluation: Evaluation, recipe: Recipe) -> Iterator[str]:
+def _remarks(evaluation: Evaluation, recipe: Recipe, is_alone: bool) -> Iterator[str]:
     scenario = evaluation.scenario
     if scenario.platform not in TUNED_PLATFORMS:
         yield f"{recipe.hardware or scenario.gpus[0].name} recipes convert unchanged, not tuned."
@@ -55,12 +56,15 @@ def _remarks(evaluation: Evaluation, recipe: Recipe) -> Iterator[str]:
         yield f"The fit is unverified. {gap.cause}. {gap.next_step}".strip()
     elif evaluation.unmodelled:
         yield f"The fit leaves out: {'; '.join(evaluation.unmodelled)}."
+    if not is_alone:
+        return
     if evaluation.estimate and not scenario.workload.has_load:
         *fewer, most = (str(load.concurrency) for load in judged_loads(scenario))
         users = f"{', '.join(fewer)} and {most}"
         yield f"With no --concurrency or --target-qps, it is tuned for {users} users."
-    if scenario.has_target and scenario.platform in TUNED_PLATFORMS and len(recipe.servers) == 1:
+    if scenario.has_target and scenario.platform in TUNED_PLATFORMS:
         present, used = device_count(evaluation), local_ranks(evaluation.launch)
-        if used < present:
-            kind = "NUMA nodes" if scenario.cpu_host else "GPUs"
-            yield f"{present - used} of the {present} {kind} stay idle."
+        if used < present and scenario.cpu_host:
+            yield f"{present - used} of the {present} NUMA nodes stay idle. {INDEPENDENT_SERVERS}"
+        elif used < present:
+            yield f"{present - used} of the {present} GPUs stay idle."

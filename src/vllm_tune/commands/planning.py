@@ -1,6 +1,6 @@
 """Build the plan for a recipe on a target, or refuse it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from vllm_tune.catalogue.recipe import Recipe
 from vllm_tune.commands.inputs import Target
@@ -17,7 +17,7 @@ from vllm_tune.deploy.plan import Plan, Process
 from vllm_tune.engine.scenario import Scenario
 from vllm_tune.errors import CannotRunError
 from vllm_tune.rules.evaluation import Evaluation, evaluate
-from vllm_tune.rules.finding import errors
+from vllm_tune.rules.finding import Finding, errors
 from vllm_tune.settings.flags import FlagTable
 from vllm_tune.settings.launch import Origin
 from vllm_tune.settings.release import parse_version
@@ -31,10 +31,8 @@ def build_plan(recipe: Recipe, target: Target, options: DeploymentOptions) -> Pl
     variables = safe_variables(recipe, overrides, table)
     for name in overrides.variables.keys() - variables.keys():
         notes.append(f"--var {name} is a secret, so it is not written. Export it at launch.")
-    overrides, plain = (
-        overrides._replace(variables=variables),
-        Overrides(variables=variables, launch=overrides.launch),
-    )
+    overrides = overrides._replace(variables=variables)
+    plain = Overrides(variables=variables, launch=overrides.launch)
 
     processes = []
     for server in recipe.servers:
@@ -49,12 +47,26 @@ def build_plan(recipe: Recipe, target: Target, options: DeploymentOptions) -> Pl
             notes += remarks
         processes.append(Process(server, before_policies(given, table), evaluation))
     processes = _with_one_context(processes)
-    findings = list(dict.fromkeys(f for process in processes for f in process.evaluation.findings))
-    if failing := next((p.evaluation for p in processes if errors(p.evaluation.findings)), None):
+    found = [(process.evaluation, _findings(process.evaluation, recipe)) for process in processes]
+    findings = dict.fromkeys(finding for _, own in found for finding in own)
+    if failing := next((evaluation for evaluation, own in found if errors(own)), None):
         from vllm_tune.commands.refusal import refusal
 
         raise refusal(failing, describe(failing, recipe))
     return Plan(recipe, table, tuple(processes), variables, tuple(findings), tuple(notes))
+
+
+def _findings(evaluation: Evaluation, recipe: Recipe) -> Sequence[Finding]:
+    """A router divides the load in a way that we do not model, so speed then refuses nothing."""
+    if not recipe.router or evaluation.errors:
+        return evaluation.findings
+    doubt = (
+        "That is for this server alone under the whole load; the router's split is not modelled."
+    )
+    return [
+        finding._replace(severity="warning", fix=doubt) if finding.severity == "error" else finding
+        for finding in evaluation.findings
+    ]
 
 
 def check_release(recipe: Recipe, table: FlagTable) -> Iterator[str]:
