@@ -1,10 +1,10 @@
-"""Our predictions beside aiconfigurator's: errors on the same points, and time as whole processes.
+"""Our predictions beside aiconfigurator's: errors on the H100 and H200 points, and time.
 
     python benchmarks/speed_peer.py accuracy DATA VENV
     python benchmarks/speed_peer.py time DATA VENV PATH/TO/recipe_json_to_vllm_config.py
 
-VENV has aiconfigurator 0.12.0, which is given local folders only. Our errors here are with the
-shipped constants; fit_speed.py has those on points left out of the fit.
+VENV has aiconfigurator 0.12.0, which is given local folders only, and its defaults.
+Our errors here are with the shipped constants; fit_speed.py has those outside the fit.
 """
 
 import json
@@ -23,8 +23,6 @@ from speed_points import RESULTS, load_points, shape
 
 from vllm_tune.engine.speed.constants import fitted
 
-SYSTEMS = {"h100": "h100_sxm", "h200": "h200_sxm", "b200": "b200_sxm", "b300": "b300_sxm"}
-SYSTEMS |= {"a100-80": "a100_sxm", "l40s": "l40s"}
 ESTIMATE = """
 import json, sys
 from aiconfigurator.cli.api import cli_estimate
@@ -42,34 +40,25 @@ RUNS = 9
 
 
 def peer_case(point, folder):
-    workload, effective = point.scenario.workload, point.estimate.effective
+    workload = point.scenario.workload
     case = {
         "model_path": str(folder),
-        "system_name": SYSTEMS[point.device],
+        "system_name": f"{point.device}_sxm",
         "isl": workload.input_tokens,
         "osl": workload.output_tokens,
         "batch_size": workload.concurrency,
-        "tp_size": effective.layout.tp,
     }
-    if "fp8" in effective.cache_dtype:
-        case["kvcache_quant_mode"] = "fp8"
-    if point.scenario.model.experts:
-        spread = effective.layout.tp if point.launch.switch("enable-expert-parallel") else 1
-        case |= {"moe_ep_size": spread, "moe_tp_size": effective.layout.tp // spread}
-    return case
+    return case | ({"moe_ep_size": 1, "moe_tp_size": 1} if point.scenario.model.experts else {})
 
 
 def accuracy(data, venv):
     folders = {
-        shape(path.parent): path.parent for path in data.glob("speed/*/models/*/config.json")
+        shape(path.parent): path.parent for path in data.glob("speed/hopper/models/*/config.json")
     }
     points = [
         point
         for point in load_points(data)
-        if point.device in SYSTEMS
-        and point.scenario.model in folders
-        and point.scenario.workload.concurrency
-        and point.estimate.effective.layout.dp == 1
+        if point.source == "hopper" and point.scenario.workload.concurrency
     ]
     cases = json.dumps([peer_case(point, folders[point.scenario.model]) for point in points])
     output = subprocess.check_output(
@@ -78,23 +67,12 @@ def accuracy(data, venv):
     theirs, answered = {}, []
     for point, answer in zip(points, json.loads(output.splitlines()[-1]), strict=True):
         if answer:
-            measured = {
-                n: m for n, m in point.measured.items() if n.removesuffix("_mean") in answer
-            }
+            measured = {n: m for n, m in point.measured.items() if n in answer}
             answered.append(point._replace(measured=measured))
-            theirs[point.id] = [
-                math.log(answer[n.removesuffix("_mean")] / m) for n, m in measured.items()
-            ]
+            theirs[point.id] = [math.log(answer[n] / m) for n, m in measured.items()]
     ours = {point.id: residuals(point, fitted()) for point in answered}
-    return {
-        kind: {
-            "asked": sum(point.kind == kind for point in points),
-            "aiconfigurator": summary(own, theirs),
-            "vllm-tune": summary(own, ours),
-        }
-        for kind in ("hopper", "gpu")
-        for own in [[point for point in answered if point.kind == kind]]
-    }
+    scores = {"aiconfigurator": summary(answered, theirs), "vllm-tune": summary(answered, ours)}
+    return {"asked": len(points), **scores}
 
 
 def cpu_seconds(command):
