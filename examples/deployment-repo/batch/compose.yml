@@ -1,4 +1,4 @@
-# vllm-tune: format 1, file compose.yml, set 32423a12, checksum 4612875c
+# vllm-tune: format 1, file compose.yml, set 50f363e2, checksum ca04f5be
 # Recipe: llama.sh (4310f266), for vLLM 0.36.0
 # To regenerate, in the output folder:
 #   vllm-tune convert ../recipes/llama.sh --host-file ../hosts/xeon6.json --model-config ../models/llama-3.1-8b --vllm-version 0.36.0 --input-tokens 1024 --output-tokens 256 --concurrency 48 --emit compose --name batch
@@ -21,7 +21,7 @@ services:
     environment:
       HF_TOKEN: null
     labels:
-      vllm-tune.config-hash: 39da1045
+      vllm-tune.config-hash: 96f04c0c
     volumes:
     - ./config.yml:/etc/vllm-tune/config.yml:ro
     - ./env.sh:/etc/vllm-tune/env.sh:ro
