@@ -30,7 +30,9 @@ class Standing(enum.IntEnum):
 
     @classmethod
     def of(cls, candidate: Candidate) -> "Standing":
-        if not candidate.context:
+        found = candidate.evaluation.estimate
+        # Real starts with so little room for warm-up have run out of memory.
+        if not candidate.context or (found and found.budget.warm_up_is_tight):
             return cls.DOES_NOT_START
         merit = Merit(candidate.evaluation)
         return cls.MISSES_AN_OBJECTIVE if merit.screens and merit.room < 1 else cls.WORKS
