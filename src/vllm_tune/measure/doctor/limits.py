@@ -15,6 +15,8 @@ OFTEN = 0.25
 MOST = 0.8
 # Even an idle API server takes much of a very short request's time.
 FRONT_END_SHARE, NOTICEABLE_S = 0.3, 0.05
+# A wait this long is evidence even from one request.
+UNMISTAKABLE_S = 5
 FEWEST_REQUESTS, FEWEST_STEPS = 3, 10
 # A prompt that takes this many steps' time is being cut into chunks.
 CHUNKS_PER_PROMPT = 2.5
@@ -79,8 +81,9 @@ def _is_queued(seen: Observation) -> bool:
 
 def _waits_for_front_end(seen: Observation) -> bool:
     """This shows where CPU time cannot: under a quota, or with several API servers."""
-    least_s = max(FRONT_END_SHARE * (seen.latency_s or 0), NOTICEABLE_S)
-    return seen.requests >= FEWEST_REQUESTS and (seen.front_end_s or 0) >= least_s
+    waited_s = seen.front_end_s or 0
+    is_long = waited_s >= max(FRONT_END_SHARE * (seen.latency_s or 0), NOTICEABLE_S)
+    return is_long and (seen.requests >= FEWEST_REQUESTS or waited_s >= UNMISTAKABLE_S)
 
 
 def _is_preempting(seen: Observation) -> bool:
@@ -89,7 +92,9 @@ def _is_preempting(seen: Observation) -> bool:
 
 
 def _without_a_queue(seen: Observation, objectives: Workload) -> Limit:
-    has_worked = seen.requests >= FEWEST_REQUESTS or seen.steps >= FEWEST_STEPS * seen.engines
+    # Only a request that has ended shows where its time went.
+    has_stepped = seen.requests > 0 and seen.steps >= FEWEST_STEPS * seen.engines
+    has_worked = seen.requests >= FEWEST_REQUESTS or has_stepped
     if not has_worked or (seen.samples == 1 and not seen.most_running):
         return Limit.UNKNOWN
     means = {"ttft": seen.ttft_s, "tpot": seen.tpot_s, "itl": seen.token_gap_s}
