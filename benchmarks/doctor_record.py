@@ -39,7 +39,7 @@ class Load(NamedTuple):
     windows: int
 
 
-# The rules were written against the first two. The last was recorded once they were fixed.
+# The rules were written against the first two. The last only checks them.
 LOADS = {
     "main": Load(8, 100, 32, 20),
     "other": Load(14, 200, 16, 5),

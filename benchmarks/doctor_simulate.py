@@ -16,7 +16,7 @@ class Scraped(Simulation):
     def __init__(self, evaluation, interval_s, count):
         replica = replica_of(evaluation.launch, evaluation.scenario, evaluation.estimate, fitted())
         workload = evaluation.scenario.workload
-        load = Traffic(Scale(), range(10**9), workload.concurrency, None, workload.length_spread)
+        load = Traffic(Scale(), range(10**9), workload.length_spread, users=workload.concurrency)
         super().__init__(replica, load)
         self.interval_s, self.count = interval_s, count
         self.totals, self.scrapes = Counter(), []
@@ -34,7 +34,7 @@ class Scraped(Simulation):
     def _step(self):
         super()._step()
         totals, front_end = self.totals, self.replica.front_end
-        for batch, steps, run_s, _ in self.runs:
+        for batch, steps, run_s, _ in self.runs[-1:]:
             outputs, gap_s = steps * batch.decoders, run_s / steps
             self.observe("iteration_tokens_total", batch.decoders + batch.prompt_tokens, steps)
             self.observe("inter_token_latency_seconds", gap_s, outputs)
@@ -46,7 +46,7 @@ class Scraped(Simulation):
             totals["process_cpu_seconds_total"] += outputs * front_end.output_s
         for request in self.done:
             self.finish(request)
-        self.runs.clear(), self.done.clear()
+        self.done.clear()
         while self.now_s >= self.interval_s * len(self.scrapes):
             self.scrape()
 
