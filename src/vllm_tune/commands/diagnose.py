@@ -157,7 +157,7 @@ def _observation(options: DiagnoseOptions, start: Start, progress: Progress) -> 
     if not any(waiting):  # the log's periodic line shows a queue, but cannot show health
         return None
     gauges = Gauges.of(running, waiting, [percent / 100 for percent in usage])
-    return Observation(samples=len(usage), **gauges._asdict())
+    return Observation(samples=len(usage), **vars(gauges))
 
 
 def _metrics_url(address: str) -> str:

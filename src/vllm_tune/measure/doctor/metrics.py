@@ -17,7 +17,8 @@ NEAR_THE_MOST = 0.97
 FULL = 0.9
 
 
-class Gauges(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class Gauges:
     """Of one engine, over the samples in which it had work."""
 
     running: float
@@ -67,22 +68,13 @@ class EngineLoad(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Observation:
-    """Totals and means are over every engine. None is a figure that the scrapes lack."""
+class Observation(Gauges):
+    """Requests in flight, totals and means are over every engine; other gauges are the busiest's.
+
+    None is a figure that the scrapes lack.
+    """
 
     samples: int
-    # These are the gauges of the busiest engine.
-    running: float
-    most_running: float
-    waiting: float
-    cache_usage: float
-    queued_share: float
-    at_most_share: float
-    full_cache_share: float
-    # And these are summed.
-    in_flight: float
-    high_in_flight: float
-    most_in_flight: float
     servers: int = 1
     engines: int = 1
     loads: tuple[EngineLoad, ...] = ()
@@ -161,7 +153,7 @@ def observe_servers(servers: Mapping[str, Sequence[Scrape]]) -> Observation:
     gaps = fleet.shares(GAPS)
     blocks, block_size = map(windows[0].cache_setting, ("num_gpu_blocks", "block_size"))
     return Observation(
-        **busiest._asdict()
+        **vars(busiest)
         | {name: sum(getattr(engine, name) for engine in gauges) for name in SUMMED},
         samples=min(map(len, servers.values())),
         servers=len(servers),
