@@ -126,3 +126,9 @@ def test_a_load_that_a_router_divides_is_never_refused_on_one_servers_figures(cl
     options = f"--gpu h100:8 --model-config {model_folder(llama())} --target-qps 100000"
     result = cli(f"convert {write('r.json', PREFILL_DECODE)} {options}")
     assert (result.status, "the router's split is not modelled" in result.err) == (0, True)
+
+
+def test_size_widens_a_narrow_batch_before_it_adds_hardware(cli):
+    write("run.sh", f"vllm serve {model_folder(llama())} --max-num-seqs 4")
+    (option,) = cli("size run.sh --gpu h100 --concurrency 64 --format json").json["options"]
+    assert option["count"] == 1

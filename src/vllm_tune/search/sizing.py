@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from vllm_tune.engine.defaults import SEQS
 from vllm_tune.engine.speed.performance import Limit
 from vllm_tune.engine.speed.screen import Screen
 from vllm_tune.rules.evaluation import Evaluation
@@ -17,7 +18,7 @@ from vllm_tune.search.knobs import LAYOUT, Freedom
 from vllm_tune.search.layouts import EP, is_allowed, layout_change, replica_layouts
 from vllm_tune.search.objective import Merit
 from vllm_tune.search.own_values import open_to_knobs
-from vllm_tune.settings.launch import Change
+from vllm_tune.settings.launch import Change, Origin
 from vllm_tune.settings.ranks import Layout
 from vllm_tune.units import ceil_div, figure
 from vllm_tune.workload import Workload
@@ -84,13 +85,21 @@ def _shapes(source: Evaluation, freedom: Freedom) -> Iterator[Shape | RuledOut]:
             return
         if not replica.context:
             yield RuledOut(replica.evaluation.errors[0].message)
-        elif not (screens := Merit(replica.evaluation).screens):
+        elif not (screens := Merit(_uncapped(replica.evaluation)).screens):
             yield RuledOut("we have no figure for its speed")
         elif isinstance(count := _least_replicas(screens[0], scenario.workload), RuledOut):
             yield count
         else:
             least = min(least, devices * count)
             yield Shape(replica, devices, count)
+
+
+def _uncapped(evaluation: Evaluation) -> Evaluation:
+    """A search may widen the source's batch, so that must not set the fewest replicas."""
+    launch = evaluation.launch
+    if launch.origin(SEQS) > Origin.OWN or SEQS not in launch.flags:
+        return evaluation
+    return replace(evaluation, launch=launch.without([SEQS]))
 
 
 def _replicas(source: Evaluation, freedom: Freedom) -> Iterator[tuple[int, Candidate]]:
@@ -138,7 +147,6 @@ def _least_replicas(screen: Screen, workload: Workload) -> int | RuledOut:
         allowed_ms = (workload.ttft_sla_ms or math.inf) + tokens * gap_ms
         return screen.decode_ms(users) > gap_ms or reply_ms > allowed_ms
 
-    # A search may widen the batch, but not the cache.
     users = max(bisect.bisect(range(1, int(screen.width) + 1), False, key=is_too_many), 1)
     if workload.target_qps:
         return min(math.ceil(workload.target_qps / screen.requests_per_s_at(users)), MOST_REPLICAS)
@@ -190,7 +198,7 @@ class _Replicas:
                 for k in self.knobs
                 if is_near or k.lifts is found.limit or (is_uneven and k.evens_steps)
             ]
-            server = improver.improve(knobs, enough_room=1)
+            server = improver.improve(knobs, enough_room=1 if merit.room < 1 else None)
             self.turned += server.changes[len(sizing.server.changes) :]
         return sizing._replace(server=server), _room(improver.merit(server))
 
