@@ -23,12 +23,17 @@ MODELS = st.sampled_from(
 )
 WORKLOADS = st.builds(
     Workload,
-    st.none() | st.integers(1, 4000),
+    st.none() | st.integers(1, 40_000),
     st.none() | st.integers(1, 4000),
     st.none() | st.integers(1, 3000),
     st.none() | st.just(200_000.0),
     st.none() | st.just(5000.0),
     st.none() | st.floats(0.001, 1),
+    itl_sla_ms=st.none(),
+    length_spread=st.none() | st.floats(0, 1),
+    shared_prefix_tokens=st.none() | st.integers(0, 500),
+    requests=st.none() | st.integers(1, 5000),
+    acceptance_rate=st.none(),
 )
 WORDS = st.sampled_from(
     ["", "-tp 8", "-tp 2 -dp 2", "--gpu-memory-utilization 0.98", "--max-num-batched-tokens 512"]

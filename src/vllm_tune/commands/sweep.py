@@ -103,7 +103,8 @@ def _evaluate(options: SweepOptions, vllm: str | None) -> tuple[Evaluation, tupl
         detect_hardware=options.detect_hardware
         or not (options.host_file or options.gpu or options.cpu),
     )
-    target = Inputs().target(here)
+    # The release is that of the vLLM that will run, whatever the header says.
+    target = Inputs().target(here)._replace(is_release_open=False)
     if not target.workload.in_flight:
         raise UsageError("a sweep needs a load", "Add --concurrency N or --target-qps RATE.")
     notes: list[str] = []

@@ -108,6 +108,8 @@ def figures_of(simulation: Simulation, users: float = 0, requests: float = 0) ->
     waiting = scale.weight * sum(simulation.queued_s.values()) / elapsed_s
     # The users left out would only have queued.
     left_out = max(users - scale.weight * traffic.users, 0)
+    if traffic.is_finite and requests:  # through its last round, the queue drains
+        left_out *= 1 - users / requests / 2
     longer = 1 + left_out / waiting if left_out > scale.weight and waiting else 1
     stretch = scale.shortening * longer if traffic.is_finite or not traffic.gaps_s else 1
     weights, rate = _weights_and_rate(simulation, users, requests)
