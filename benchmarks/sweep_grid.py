@@ -1,8 +1,9 @@
-"""Replay the sweep against a grid of configs that was measured on an H100.
+"""Replay the sweep against a grid of configs that was measured on an H200.
 
     python benchmarks/sweep_grid.py FOLDER_WITH_LLAMA_3.2_1B_CONFIG
 
 results/sweep_grid.json has the grid, whose values no knob offers, and the sweep's own candidates.
+A replay ends at the first candidate that was not measured.
 """
 
 import json
@@ -32,22 +33,23 @@ def space_for(model, flags):
     return build_space(evaluation, ("runtime", "scheduler"), allow_lossy=False)
 
 
-def first_trials(space, rate_of):
-    trials = []
+def replay(model, start, cells):
+    """Each candidate in turn, with its measured rate or None."""
+    space, trials = space_for(model, start), []
     while len(trials) < STARTS and (step := Search(space, trials, 1e9).next_step()):
-        trials.append(Trial(step, (Measurement(rate_of(step.candidate), 1, None, 0, 0),), 1, 1))
-    return trials
+        flags = {key: value for key, value in (start | step.candidate).items() if value is not None}
+        cell = next((cell for cell in cells if cell["flags"] == flags), None)
+        yield step.candidate, cell and cell["tokens_per_s"]
+        if not cell:
+            return
+        run = Measurement(cell["tokens_per_s"], 1, None, 0, 0)
+        trials.append(Trial(step, (run,), 1, 1, limit=cell["limit"]))
 
 
 if __name__ == "__main__":
     record = json.loads((ROOT / "benchmarks/results/sweep_grid.json").read_text())
-    measured = [*record["grid"], *record["candidates"]]
     best = max(cell["tokens_per_s"] for cell in record["grid"])
     for start in record["starts"]:
-
-        def rate_of(candidate, start=start):
-            flags = {key: value for key, value in (start | candidate).items() if value is not None}
-            return next(cell["tokens_per_s"] for cell in measured if cell["flags"] == flags)
-
-        trials = first_trials(space_for(sys.argv[1], start), rate_of)
-        print(start, [(t.step.candidate, round(t.score / best, 3)) for t in trials])
+        print("From", start)
+        for candidate, rate in replay(sys.argv[1], start, record["grid"] + record["candidates"]):
+            print(" ", candidate, f"{rate / best:.2f}x the grid's best" if rate else "not measured")
