@@ -1,9 +1,10 @@
 - id: vllm-tune-check
   name: vllm-tune check
-  description: Lint vLLM configs and the env.sh beside each.
-  entry: vllm-tune check
+  description: Lint every vLLM launch in the repository.
+  entry: vllm-tune check .
   language: python
-  files: (^|/)(config[^/]*\.ya?ml|env\.sh)$
+  # A launch can span several files, so the whole repository is read.
+  pass_filenames: false
 - id: vllm-tune-drift
   name: vllm-tune drift
   description: Fail when generated files differ from what vllm-tune.yml gives.
