@@ -5,7 +5,16 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import MULTI_NODE, PREFILL_DECODE, read_config, rendering, serve, write
+from support import (
+    MULTI_NODE,
+    PREFILL_DECODE,
+    llama,
+    model_folder,
+    read_config,
+    rendering,
+    serve,
+    write,
+)
 
 STORE = {
     "deploy_type": "kv_store_lb",
@@ -105,3 +114,18 @@ def test_an_edited_file_of_a_lost_process_is_kept(cli):
     write("worker-1/config.yml", edited)
     assert cli("convert", write("r.json", PREFILL_DECODE)).status == 0
     assert Path("worker-1/config.yml").read_text() == edited
+
+
+def test_each_role_is_predicted_for_its_own_part_of_a_request(cli):
+    roles = {role: {"nodes": 0, "argv": serve("")} for role in ("prefill", "decode")}
+    recipe = write("r.json", PREFILL_DECODE | roles)
+    load = "--gpu h100 --input-tokens 8000 --output-tokens 200 --concurrency 8 --format json"
+
+    def speed(source, *words):
+        result = cli(f"explain {load} --model-config", model_folder(llama()), source, *words)
+        return json.loads(result.out)["performance"]
+
+    prefill, decode = (speed(recipe, "--process", role) for role in roles)
+    assert prefill["output_tokens"] == 1
+    assert decode["itl_ms"]["p99"] < speed(write("one.json", rendering()))["itl_ms"]["p99"] / 5
+    assert "as a decode server" in decode["caveats"][0]

@@ -18,6 +18,8 @@ class Server(NamedTuple):
     # Servers that form one replica share a group; the first of them leads it.
     group: str = ""
     machine: str = "this machine"
+    # prefill or decode, where a router gives it only that part of each request.
+    role: str = ""
     survey: "Survey | None" = None
     # Whether it is edited where it is, so that its secrets and expressions need not move.
     stays_in_place: bool = False

@@ -116,7 +116,7 @@ def _prefill_decode(rendering: Document, recipe: Recipe) -> Recipe:
         nodes = section.number("nodes")
         machine = f"{role} node 1" if nodes else "one shared node, on half of its GPUs"
         env = {**_env(rendering), **first.env}
-        first = first._replace(name=role, group=role, env=env, machine=machine)
+        first = first._replace(name=role, group=role, role=role, env=env, machine=machine)
         servers.append(first)
         for rank in range(1, nodes):
             follower = _follower(first, rank, section)

@@ -59,6 +59,7 @@ def gather(launch: Launch, recipe: Recipe, target: Target) -> Scenario:
         variants=_variants(recipe, model) if model and is_the_recipes and not gap else {},
         model_gap=gap,
         stated_memory_bytes=stated,
+        role=target.role,
     )
 
 

@@ -35,6 +35,7 @@ class Target(NamedTuple):
     online: bool = True
     # Whether no option names the release, so that a user's file may.
     is_release_open: bool = False
+    role: str = ""
 
     def for_release(self, stated: str | None) -> Target:
         return self._replace(table=load_table(stated)) if stated and self.is_release_open else self

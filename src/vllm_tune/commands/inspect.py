@@ -22,7 +22,7 @@ def inspect(
     recipe: Recipe, target: Target, overrides: Overrides | None = None, server: Server | None = None
 ) -> Evaluation:
     server, overrides = server or recipe.servers[0], overrides or Overrides()
-    target = own_target(server, overrides, target)
+    target = own_target(server, overrides, target)._replace(role=server.role)
     launch = translate(server, overrides, target.table, as_written=True)
     findings = list(_repaired_words(launch))
     if read := own_launch(server, overrides, target.table):

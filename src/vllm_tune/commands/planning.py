@@ -43,7 +43,7 @@ def build_plan(recipe: Recipe, target: Target, options: DeploymentOptions) -> Pl
         if not target.is_blank:
             from vllm_tune.commands.fitting import fitted  # this loads the engine
 
-            evaluation, remarks = fitted(launch, recipe, target, options)
+            evaluation, remarks = fitted(launch, recipe, target._replace(role=server.role), options)
             notes += remarks
         processes.append(Process(server, before_policies(given, table), evaluation))
     processes = _with_one_context(processes)

@@ -43,6 +43,8 @@ class Scenario:
     model_gap: CannotEstimateError | None = None
     # The memory that the catalogue says the model needs; 0 if it does not say.
     stated_memory_bytes: int = 0
+    # prefill or decode, where the recipe's router gives it only that part of each request.
+    role: str = ""
 
     @property
     def version(self) -> Version:

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from vllm_tune.engine.defaults import Effective
 from vllm_tune.engine.estimate import Estimate
 from vllm_tune.engine.scenario import Scenario
 from vllm_tune.engine.speed.constants import Factors
@@ -11,10 +12,14 @@ from vllm_tune.engine.speed.device import Device, gpu_device
 from vllm_tune.engine.speed.scheduler import Limits
 from vllm_tune.engine.speed.step import StepCost
 from vllm_tune.errors import CannotEstimateError
+from vllm_tune.models.shape import Recurrent
 from vllm_tune.settings.launch import Launch
 from vllm_tune.workload import TYPICAL_INPUT_TOKENS, TYPICAL_OUTPUT_TOKENS
 
 TYPICAL_ACCEPTANCE_RATE = 0.5
+CONNECTOR = "kv-transfer-config"
+# `kv_both` tells no role.
+KV_ROLES = {"kv_producer": "prefill", "kv_consumer": "decode"}
 
 
 class FrontEnd(NamedTuple):
@@ -66,34 +71,18 @@ class Replica(NamedTuple):
 
 
 def replica_of(launch: Launch, scenario: Scenario, estimate: Estimate, fit: Factors) -> Replica:
-    workload, effective, model = scenario.workload, estimate.effective, scenario.model
-    assert model
+    workload, effective = scenario.workload, estimate.effective
     count = min(effective.layout.dp, workload.concurrency or effective.layout.dp)
     if scenario.cpu_host:
         device = cpu_device(launch, scenario, effective, fit, count)
     else:
         device = gpu_device(launch, scenario, effective, fit)
-    role = launch.mapping("kv-transfer-config").get("kv_role")
-    is_pooling = effective.is_pooling
-    input_tokens, output_tokens = _lengths(scenario, estimate, is_pooling or role == "kv_producer")
+    role = scenario.role or KV_ROLES.get(str(launch.mapping(CONNECTOR).get("kv_role")))
+    ends_at_prompt = effective.is_pooling or role == "prefill"
+    input_tokens, output_tokens = _lengths(scenario, estimate, ends_at_prompt)
     limits = _limits(launch, scenario, estimate, input_tokens, output_tokens)
-    if role == "kv_consumer":  # its prompts arrive computed
+    if role == "decode":  # its prompts arrive computed
         limits = limits._replace(received_prompts=True)
-    is_quantized = effective.quantization is not None
-    notes = {
-        "Pipeline parallelism was not measured": effective.layout.pp > 1,
-        "Prefill/decode serving was not measured, and the transfer is not counted": bool(role),
-        "Pooling models were not measured": is_pooling,
-        "Encoding images or audio is not counted": model.encoder_parameters > 0
-        and model.is_encoder_decoder,
-        "LoRA adapters are not counted": launch.switch("enable-lora"),
-        "Offloaded weights are not counted": bool(launch.flags.get("cpu-offload-gb")),
-        "No quantized, expert or hybrid model was measured on a server CPU": bool(scenario.cpu_host)
-        and (is_quantized or model.experts > 0 or model.has_recurrent_state),
-        f"{TYPICAL_ACCEPTANCE_RATE:.0%} of drafted tokens are taken to be accepted": bool(
-            effective.speculative_tokens and workload.acceptance_rate is None
-        ),
-    }
     return Replica(
         device=device,
         cost=StepCost(launch, scenario, effective, device),
@@ -103,8 +92,39 @@ def replica_of(launch: Launch, scenario: Scenario, estimate: Estimate, fit: Fact
         input_tokens=input_tokens,
         output_tokens=output_tokens,
         plans_ahead=effective.async_scheduling,
-        unvalidated=(*device.unvalidated, *(note for note, applies in notes.items() if applies)),
+        unvalidated=(*device.unvalidated, *_caveats(launch, scenario, effective, role)),
     )
+
+
+def _caveats(
+    launch: Launch, scenario: Scenario, effective: Effective, role: str | None
+) -> list[str]:
+    model, method = scenario.model, effective.speculation.method
+    assert model
+    is_plain = not (effective.quantization or model.experts or model.has_recurrent_state)
+    is_mamba = any(
+        isinstance(cache, Recurrent) and cache.groups
+        for layer in model.layers
+        for cache in layer.caches
+    )
+    notes = {
+        "Pipeline parallelism was not measured": effective.layout.pp > 1,
+        f"It is predicted as a {role} server, a role that was not measured": role,
+        "Moving the cache to or from other servers is not counted": launch.mapping(CONNECTOR),
+        "Pooling models were not measured": effective.is_pooling,
+        "Mamba-2 layers were not measured": is_mamba,
+        "Encoding images or audio is not counted": model.encoder_parameters
+        and model.is_encoder_decoder,
+        "LoRA adapters are not counted": launch.switch("enable-lora"),
+        "Offloaded weights are not counted": launch.flags.get("cpu-offload-gb"),
+        "No quantized, expert or hybrid model was measured on a server CPU": scenario.cpu_host
+        and not is_plain,
+        f"Speculation by {method} was not measured": method and method != "draft_model",
+        f"{TYPICAL_ACCEPTANCE_RATE:.0%} of drafted tokens are taken to be accepted": (
+            effective.speculative_tokens and scenario.workload.acceptance_rate is None
+        ),
+    }
+    return [note for note, applies in notes.items() if applies]
 
 
 def _lengths(scenario: Scenario, estimate: Estimate, ends_at_prompt: bool) -> tuple[int, int]:
