@@ -131,7 +131,7 @@ def test_a_knob_pays_where_its_limit_binds(words, load):
 def test_speculation_costs_when_nothing_is_accepted_and_says_what_it_assumes():
     words = "--spec-method ngram --spec-tokens 3"
     assert gain(words, concurrency=64, acceptance_rate=0.0) < 1
-    assert "accepted" in speed(words, concurrency=1).caveats[0]
+    assert "accepted" in speed(words, concurrency=1).caveats[-1]
 
 
 def test_a_shared_prefix_is_computed_once_if_prefixes_are_cached():
