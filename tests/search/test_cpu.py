@@ -110,9 +110,18 @@ def test_threads(convert, options, machine, expected):
 @pytest.mark.parametrize(
     ("options", "shape", "machine", "dtype"),
     [
-        ("", None, {"flags": "avx2"}, "float32"),
-        ("", None, {}, None),
-        ("", None, {"flags": "avx2", "gib": 32}, None),
+        ("--concurrency 32", None, {"flags": "avx2"}, "float32"),
+        ("--concurrency 32", None, {}, None),
+        ("--concurrency 32", None, {"flags": "avx2", "gib": 32}, None),
+        # Measured on two cores: it costs a lone user of a 1B or 3B model a fifth.
+        ("", llama(16, 2048, 8192), {"flags": "avx2", "cores": 2}, None),
+        ("", llama(28, 3072, 8192, 24), {"flags": "avx2", "cores": 2}, None),
+        (
+            "",
+            llama(30, 576, 1536, 9, 3, vocab_size=49152),
+            {"flags": "avx2", "cores": 2},
+            "float32",
+        ),
         ("--concurrency 1 --input-tokens 8 --output-tokens 64", None, {"flags": "avx2"}, None),
         (
             "--concurrency 1 --input-tokens 256 --output-tokens 64",
@@ -121,17 +130,23 @@ def test_threads(convert, options, machine, expected):
             "float32",
         ),
         (
-            "",
+            "--concurrency 32",
             llama(quantization_config={"quant_method": "awq", "bits": 4}),
             {"flags": "avx2"},
             None,
         ),
-        ("--set dtype=bfloat16", None, {"flags": "avx2"}, "bfloat16"),
+        ("--concurrency 32 --set dtype=bfloat16", None, {"flags": "avx2"}, "bfloat16"),
     ],
 )
 def test_float32_only_where_it_wins_and_fits(convert, options, shape, machine, dtype):
     convert(options, shape, nodes=1, **machine)
     assert read_config().get("dtype") == dtype
+
+
+def test_with_no_load_a_gain_for_one_load_is_offered_and_not_taken(convert):
+    result = convert("--set tensor-parallel-size=1", nodes=1, flags="avx2")
+    assert "dtype" not in read_config()
+    assert "--concurrency 32, at a cost to other loads: --set dtype=float32" in result.err
 
 
 def test_libraries_are_preloaded_where_found_and_never_twice(convert):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from vllm_tune.engine.speed.performance import Limit
 from vllm_tune.search.candidate import Candidate, wanted_context
-from vllm_tune.search.knobs import Knob, is_open
+from vllm_tune.search.knobs import LAYOUT, Knob, is_open
 from vllm_tune.search.objective import AMPLE_ROOM, NOISE, SAFE_ROOM, Merit, mean_gain
 from vllm_tune.settings.launch import Change
 
@@ -14,6 +14,8 @@ from vllm_tune.settings.launch import Change
 ROUNDS = 2
 # Of many layouts, these few of the fastest by closed form are simulated.
 SHORTLIST = 3
+# No assumed load may be slower than in the source, or give up more than this of an earlier gain.
+BEARABLE_LOSS = 1 / 8
 
 
 class Move(NamedTuple):
@@ -27,6 +29,8 @@ class Improver:
         self.start = start
         self.allow_lossy = allow_lossy
         self.least_context = min(start.context, wanted_context(start.source))
+        # The source, with only the layout that it needs.
+        self.unsettled = Merit(start.chosen)
         self.merits: dict[tuple[Change, ...], Merit] = {}
 
     def merit(self, candidate: Candidate) -> Merit:
@@ -55,7 +59,7 @@ class Improver:
             return None
         leader = None
         for move in self._worth_simulating(best, knob, changes):
-            if move.merit.beats(held) and not self._loses_a_common_load(move.merit):
+            if move.merit.beats(held) and not self._loses_a_common_load(move.merit, held, knob):
                 if not leader or _clearly_ahead(move.merit, leader.merit, held):
                     leader = move
                 if knob.is_protective and move.merit.room >= SAFE_ROOM:
@@ -95,11 +99,13 @@ class Improver:
                 if candidate.context >= self.least_context and merit.screens and not doubts:
                     yield Move(change, candidate, merit)
 
-    def _loses_a_common_load(self, merit: Merit) -> bool:
-        """Against the source. A CPU layout that we had to choose for it sets no standard."""
-        is_standard = not (self.start.changes and merit.evaluation.scenario.cpu_host)
-        is_assumed = len(merit.loaded) > 1 and merit.room >= AMPLE_ROOM
-        return is_assumed and is_standard and merit.loses_to(self.merit(self.start))
+    def _loses_a_common_load(self, merit: Merit, held: Merit, knob: Knob) -> bool:
+        if len(merit.loaded) == 1 or merit.room < AMPLE_ROOM:
+            return False
+        if self.start.changes and knob is LAYOUT and merit.evaluation.scenario.cpu_host:
+            return False  # a layout that we had to choose sets no standard
+        source = self.unsettled if self.unsettled.screens else self.merit(self.start)
+        return merit.loses_to(source) or merit.loses_to(held, by=BEARABLE_LOSS)
 
     def explained(self, best: Candidate) -> Candidate:
         """Each change with its predicted effect; one that others made needless is dropped."""

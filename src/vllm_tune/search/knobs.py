@@ -252,11 +252,12 @@ def _variants(evaluation: Evaluation) -> list[Change]:
     return [Change.of({"model": name}, is_lossy=True) for name in evaluation.scenario.variants]
 
 
+DTYPE = Knob("dtype", "runtime", _cpu_dtype, Limit.COMPUTE, is_unordered=True)
 LAYOUT = Knob("layout", "parallel-layout", _layouts, is_unordered=True)
 LEANER_STEPS = Knob("leaner steps", "scheduler", _leaner_steps, Limit.CACHE, is_automatic=False)
 KNOBS = (
     Knob("graphs", "runtime", _graphs_on, Limit.OVERHEAD),
-    Knob("dtype", "runtime", _cpu_dtype, Limit.COMPUTE, is_unordered=True),
+    DTYPE,
     Knob("quantized checkpoint", "runtime", _variants, Limit.CACHE, is_unordered=True),
     LAYOUT,
     Knob("API servers", "runtime", _more_api_servers, Limit.FRONT_END, takes_a_spare=True),

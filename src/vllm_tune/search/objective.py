@@ -18,7 +18,7 @@ from vllm_tune.workload import Workload
 SAFE_ROOM, AMPLE_ROOM = 1.2, 2.0
 # Two real runs of one config differ by about this much.
 NOISE = 0.03
-CHAT_TURN = {"input_tokens": 32, "output_tokens": 64}
+CHAT_TURN = {"input_tokens": 32, "output_tokens": 128}
 ORDINARY_USERS, BUSY_GPU_USERS = 32, 512
 
 
@@ -98,8 +98,8 @@ class Merit:
             )
         return gains
 
-    def loses_to(self, other: "Merit") -> bool:
-        return min(self.speed_gains(other)) < 1 - NOISE
+    def loses_to(self, other: "Merit", by: float = NOISE) -> bool:
+        return min(self.speed_gains(other)) < 1 - by
 
     def beats(self, other: "Merit", least_gain: float | None = None) -> bool:
         least_gain = least_gain or other.least_gain

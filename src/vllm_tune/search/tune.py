@@ -10,16 +10,19 @@ from vllm_tune.rules.evaluation import Evaluation
 from vllm_tune.search.candidate import Candidate
 from vllm_tune.search.fit import fit
 from vllm_tune.search.improve import Improver
-from vllm_tune.search.knobs import Freedom
-from vllm_tune.search.objective import Merit
+from vllm_tune.search.knobs import DTYPE, LAYOUT, Freedom
+from vllm_tune.search.objective import Merit, judged_loads
 from vllm_tune.search.own_values import holding, open_to_knobs, own_keys, released
+from vllm_tune.settings.launch import Change
 
 TUNED_PLATFORMS = (None, "cpu", *GPU_PLATFORMS)
+# With no load stated, a gain on one of the assumed ones is mentioned from this size.
+NOTABLE_GAIN = 1.3
 
 
 class Tuning(NamedTuple):
     evaluation: Evaluation
-    # Gains that were not taken, since they are lossy or would change the user's own values.
+    # Gains that were not taken: they are lossy, undo the user's own values, or suit one load only.
     suggestions: tuple[str, ...] = ()
 
 
@@ -48,7 +51,8 @@ def tune(source: Evaluation, freedom: Freedom) -> Tuning:
         free = _search(source, freedom)
         if Standing.of(free) > Standing.of(best):
             best = _least_undone(free, own)
-    return Tuning(released(best.evaluation, source), tuple(_suggestions(best, source, freedom)))
+    suggestions = (*_suggestions(best, source, freedom), *_trades(best, freedom))
+    return Tuning(released(best.evaluation, source), suggestions)
 
 
 def _search(source: Evaluation, freedom: Freedom) -> Candidate:
@@ -91,3 +95,22 @@ def _suggestions(best: Candidate, source: Evaluation, freedom: Freedom) -> Itera
                 yield f"Faster with --allow-lossy, but it can alter the output: {gain}."
             else:
                 yield f"Your own value is kept, though this would gain: {gain}."
+
+
+def _trades(best: Candidate, freedom: Freedom) -> Iterator[str]:
+    """On a CPU, the dtype and the layout that suit one user seldom suit many."""
+    scenario = best.source.scenario
+    if not (scenario.cpu_host and best.context) or scenario.workload.has_load:
+        return
+    for load in judged_loads(scenario):
+        start = replace(best, source=best.source.under(load))
+        improver = Improver(start, freedom.lossy)
+        if not (held := improver.merit(start)).screens:
+            return
+        knobs = [knob for knob in (DTYPE, LAYOUT) if knob in freedom.knobs]
+        other = improver.improve(knobs)
+        if (merit := improver.merit(other)).beats(held, NOTABLE_GAIN):
+            turned = (s for change in other.changes[len(best.changes) :] for s in change.settings)
+            words = Change(tuple(turned)).applied_to(best.evaluation.launch).options()
+            gain = f"{words} ({merit.effect(held)})"
+            yield f"Faster with --concurrency {load.concurrency}, at a cost to other loads: {gain}."
