@@ -36,8 +36,8 @@ child = os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ, file_actions=quiet
 _, status, usage = os.wait4(child, 0)
 print(status, time.perf_counter() - began, usage.ru_maxrss / 1024)
 """
-OBJECTIVES = "--concurrency 200 --input-tokens 2000 --output-tokens 300"
-OBJECTIVES += " --ttft-sla-ms 1000 --tpot-sla-ms 40"
+USERS = "--concurrency 200 --input-tokens 2000 --output-tokens 300"
+OBJECTIVES = f"{USERS} --ttft-sla-ms 1000 --tpot-sla-ms 40"
 ON_H100 = "r.json --model-config model --gpu h100"
 results = {}
 
@@ -131,7 +131,7 @@ with tempfile.TemporaryDirectory() as scratch:
             "convert, tuned": f"convert {ON_H100}:8 -o out {OBJECTIVES}",
             "convert, tuned for a Xeon": "convert ./model -o out --cpu xeon6 --concurrency 48",
             "convert, a shell script": "convert run.sh -o out",
-            "explain, with a workload": f"explain {ON_H100} {OBJECTIVES}",
+            "explain, with a workload": f"explain {ON_H100} {USERS}",
             "explain, 100x the users": f"explain {ON_H100} --concurrency 20000",
             "size, all hardware": f"size ./model {OBJECTIVES}",
             "explain": f"explain {ON_H100}",

@@ -1,55 +1,60 @@
-"""Replay the sweep against a grid of configs that was measured on an H200.
+"""What three of the sweep's starts find, beside a full grid, on the real CPU build.
 
-    python benchmarks/sweep_grid.py FOLDER_WITH_LLAMA_3.2_1B_CONFIG
-
-results/sweep_grid.json has the grid, whose values no knob offers, and the sweep's own candidates.
-A replay ends at the first candidate that was not measured.
+No knob offers the grid's values, and each cell is given the best dtype and all the cores.
 """
 
-import json
-import sys
+import contextlib
+import itertools
+import tempfile
+from pathlib import Path
 
-from harness import ROOT
+import yaml
+from harness import TIMEOUT_S, VLLM, save
 
-from vllm_tune.catalogue.recipe import Recipe, Server
-from vllm_tune.commands.inputs import Target
-from vllm_tune.commands.inspect import inspect
-from vllm_tune.hardware.accelerators import parse_gpu_option
-from vllm_tune.measure.sweep.load import Measurement
+from vllm_tune.commands.sweep import SweepOptions, prepare
+from vllm_tune.measure.sweep.runner import Runner
 from vllm_tune.measure.sweep.search import Search
-from vllm_tune.measure.sweep.space import build_space
-from vllm_tune.measure.sweep.trial import Trial
-from vllm_tune.settings.flags import load_table
-from vllm_tune.workload import Workload
+from vllm_tune.measure.sweep.trial import Step
 
-WORKLOAD = Workload(input_tokens=200, output_tokens=100, concurrency=300)
+SEQS, TOKENS = "max-num-seqs", "max-num-batched-tokens"
+INPUT = {"model": "distilbert/distilgpt2", "enforce-eager": True, SEQS: 3, TOKENS: 48}
+INPUT |= {"kv-cache-memory-bytes": 1 << 30, "gpu-memory-utilization": 0.5}
+LOAD = {"input_tokens": 80, "output_tokens": 40, "concurrency": 14}
+GRID = [
+    {"dtype": "float32", "VLLM_CPU_NUM_OF_RESERVED_CPU": "0", SEQS: width, TOKENS: budget}
+    for width, budget in itertools.product((6, 10, 14), (100, 300, 1200))
+]
 STARTS = 3
 
+with tempfile.TemporaryDirectory() as name:
+    config = Path(name, "config.yml")
+    config.write_text(yaml.safe_dump(INPUT))
+    sweep = prepare(SweepOptions(config=config, vllm=VLLM, **LOAD))
+    runner = Runner(sweep.evaluation, VLLM, Path(name), None, TIMEOUT_S)
+    numbers = itertools.count(1)
 
-def space_for(model, flags):
-    argv = (model, "--max-model-len=8192", *(f"--{key}={value}" for key, value in flags.items()))
-    target = Target(load_table("0.26.0"), gpus=parse_gpu_option("h100"), workload=WORKLOAD)
-    evaluation = inspect(Recipe("", (Server(argv=argv),)), target)
-    return build_space(evaluation, ("runtime", "scheduler"), allow_lossy=False)
+    def run(step):
+        trial = runner.run(step, next(numbers))
+        print(dict(step.candidate), trial.failure or round(trial.score, 1), flush=True)
+        return trial
 
+    with contextlib.closing(runner):
+        search = Search(sweep.space, [], 1e9)
+        while len(search.screened) < STARTS and (step := search.next_step()).phase == "screen":
+            search = Search(sweep.space, [*search.trials, run(step)], 1e9)
+        users, requests = search.concurrency, search.requests
+        grid = [run(Step("screen", cell, users, requests)) for cell in GRID]
+        # The best of many noisy figures is too high, so both winners are measured afresh.
+        winners = (max(grid, key=lambda trial: trial.score), search.leader)
+        again = [
+            run(Step("confirm", t.step.candidate, users, requests, repeats=3)) for t in winners
+        ]
 
-def replay(model, start, cells):
-    """Each candidate in turn, with its measured rate or None."""
-    space, trials = space_for(model, start), []
-    while len(trials) < STARTS and (step := Search(space, trials, 1e9).next_step()):
-        flags = {key: value for key, value in (start | step.candidate).items() if value is not None}
-        cell = next((cell for cell in cells if cell["flags"] == flags), None)
-        yield step.candidate, cell and cell["tokens_per_s"]
-        if not cell:
-            return
-        run = Measurement(cell["tokens_per_s"], 1, None, 0, 0)
-        trials.append(Trial(step, (run,), 1, 1, limit=cell["limit"]))
-
-
-if __name__ == "__main__":
-    record = json.loads((ROOT / "benchmarks/results/sweep_grid.json").read_text())
-    best = max(cell["tokens_per_s"] for cell in record["grid"])
-    for start in record["starts"]:
-        print("From", start)
-        for candidate, rate in replay(sys.argv[1], start, record["grid"] + record["candidates"]):
-            print(" ", candidate, f"{rate / best:.2f}x the grid's best" if rate else "not measured")
+rows = {"sweep": search.screened, "grid": grid, "the grid's best, then the sweep's": again}
+save(
+    "sweep_grid_cpu",
+    {
+        name: [{"changes": t.step.candidate, "tokens_per_s": round(t.score, 1)} for t in trials]
+        for name, trials in rows.items()
+    },
+)

@@ -21,6 +21,8 @@ if sys.argv[1] == "serve":
     worker = subprocess.Popen(["sh", "-c", 'echo $$ >>"$PIDS"; trap "" TERM; exec sleep 300'])
     if fault == "broken input" or (is_wide and fault == "crash"):
         sys.exit("ValueError: No available memory for the cache blocks.")
+    if is_wide and fault == "leak":
+        sys.exit("RuntimeError: cannot reach redis://cache:hunter2@db with api_key=hunter3")
     if is_wide and fault == "hang":
         print("hanging", flush=True)
         time.sleep(300)

@@ -73,6 +73,15 @@ def test_a_faulty_candidate_never_wins(cli, monkeypatch, fault, cause):
     assert not Path("config.tuned.yml").exists()
 
 
+def test_a_secret_in_a_failed_servers_log_is_not_repeated(cli, monkeypatch):
+    monkeypatch.setenv("FAULT", "leak")
+    result = cli(SWEEP)
+    stored = (Path("sweep", name) for name in ("journal.jsonl", "results.json", "report.html"))
+    for text in (result.err, *map(Path.read_text, stored)):
+        assert "cannot reach redis" in text
+        assert "hunter" not in text
+
+
 def test_an_input_that_does_not_serve_stops_the_sweep_and_is_tried_again(cli, monkeypatch):
     monkeypatch.setenv("FAULT", "broken input")
     assert "the input config does not serve" in cli(SWEEP).err
@@ -126,6 +135,16 @@ def test_the_model_orders_the_trials_and_the_report_shows_it_beside_them(cli):
         second["predicted"]["output_tokens_per_s"] > 2 * first["predicted"]["output_tokens_per_s"]
     )
     assert re.search(r"<td>400 \([\d,]+\)", Path("sweep/report.html").read_text())
+
+
+def test_the_first_move_lifts_limits_that_hide_each_other(cli):
+    # On an H200, neither more API servers nor a wider batch came near both together.
+    write("config.yml", f"model: {model_folder(llama(16, 2048, 8192))}\nmax-num-seqs: 96\n")
+    load = "--concurrency 300 --input-tokens 200 --output-tokens 100 --vllm-version 0.26.0"
+    plan = cli(f"sweep config.yml --gpu h100 {load} --dry-run").out
+    assert re.search(
+        r"api-server-count=4, max-num-seqs=512|max-num-seqs=512, api-server-count=4", plan
+    )
 
 
 def test_a_port_in_use_is_refused(cli):

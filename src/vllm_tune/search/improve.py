@@ -83,9 +83,11 @@ class Improver:
             moves = _shortlist(list(moves), held)
         # Closed forms know nothing of tails or preemptions, but an overload needs only capacity.
         has_tails_to_mend = held.room < AMPLE_ROOM and not held.is_overloaded
+        # Nor do they know that users who start together stay in waves.
+        is_finite = bool(held.evaluation.scenario.workload.requests)
         for move in moves:
             promise = mean_gain(move.merit.rough_gains(held))
-            if has_tails_to_mend or knob.is_protective or promise > 1 + NOISE:
+            if has_tails_to_mend or is_finite or knob.is_protective or promise > 1 + NOISE:
                 yield move
             elif promise < 1 - NOISE and not knob.is_unordered:
                 return

@@ -12,7 +12,7 @@ from vllm_tune.measure.sweep.trial import Candidate, Step, Trial, score_of
 from vllm_tune.measure.sweep.verdict import LEAST_GAIN, Verdict, judge
 from vllm_tune.workload import Workload
 
-SHORTEST_LOAD_S = 10
+FEWEST_WAVES, SHORTEST_LOAD_S = 2, 10
 MOST_REQUESTS = 2000
 # A confirming start repeats a load that is shorter than this.
 LONG_LOAD_S = 60
@@ -82,7 +82,7 @@ class Search:
 
     def _requests(self) -> int:
         """Two waves of requests, or more if the first trial shows those to be over too soon."""
-        waves = 2
+        waves = FEWEST_WAVES
         if pilot := next((trial for trial in self.trials if not trial.failure), None):
             needed = pilot.mean("requests_per_s") * SHORTEST_LOAD_S / self.concurrency
             waves = math.ceil(needed) if needed > 2 * waves else waves

@@ -8,7 +8,7 @@ from dataclasses import replace
 from vllm_tune.engine.defaults import FRACTION, LENGTH, model_lengths
 from vllm_tune.engine.speed.performance import Limit
 from vllm_tune.measure.sweep.load import Measurement
-from vllm_tune.measure.sweep.search import Moves, Space, move_name
+from vllm_tune.measure.sweep.search import FEWEST_WAVES, Moves, Space, move_name
 from vllm_tune.measure.sweep.trial import Candidate
 from vllm_tune.rules.evaluation import Evaluation
 from vllm_tune.search import candidate as chosen
@@ -79,9 +79,10 @@ def build_space(evaluation: Evaluation, stages: Collection[str], allow_lossy: bo
     # A sweep is about speed, so the context stays what the user has.
     source = evaluation.changed([Setting(LENGTH, launch.flags.get(LENGTH), origin=Origin.USER)])
     knobs = [knob for knob in KNOBS if knob.stage in stages]
+    as_measured = source.under(workload._replace(requests=FEWEST_WAVES * (workload.in_flight or 1)))
     leaps = Moves(
         "the model's best",
-        _leaps(source, knobs, allow_lossy)[:MOST_MOVES],
+        _leaps(as_measured, knobs, allow_lossy)[:MOST_MOVES],
         is_ordered=False,
         is_whole=True,
     )
