@@ -14,6 +14,7 @@ no-pipeline: ["NotImplementedError: Pipeline parallelism is not supported for th
 unsupported-feature:
   - "Value error, Number of experts in the model must be greater than 0 when expert parallelism is enabled."
   - "ValueError: BertModel does not support LoRA yet."
+  - "Value error, `limit_mm_per_prompt` is only supported for multimodal models."
 context-exceeds-model:
   - "Value error, User-specified max_model_len (9000) is greater than the derived max_model_len (8192)"
 budget-below-context: ["Value error, max_num_batched_tokens (512) is smaller than max_model_len (8192)."]
@@ -26,12 +27,16 @@ no-kernel:
   - "Value error, The quantization method mxfp4 is not supported for the current GPU."
 attention-backend-refused:
   - "ValueError: Selected backend FLASH_ATTN is not valid for this configuration. Reason: ['head_size']"
-missing-companion: ["TypeError: Error: --enable-auto-tool-choice requires --tool-call-parser"]
+missing-companion:
+  - "TypeError: Error: --enable-auto-tool-choice requires --tool-call-parser"
+  - "RuntimeError: LoRA is not enabled."
 chat-template-missing:
   - "ValueError: The supplied chat template string (a.jinja) appears path-like, but doesn't exist!"
 speculation-refused: ["Value error, num_speculative_tokens must be provided with speculative model"]
 unknown-flag: ["vllm: error: unrecognized arguments: --swap-space 4"]
-invalid-value: ["vllm serve: error: argument --dtype: invalid choice: 'bf16'"]
+invalid-value:
+  - "vllm serve: error: argument --dtype: invalid choice: 'bf16'"
+  - "  Input should be less than or equal to 1 [type=less_than_equal, input_value=90.0]"
 lora-rank-too-small: ["ValueError: LoRA rank 64 is greater than max_lora_rank 16."]
 adapter-not-found: ["ValueError: Loading lora a failed: No adapter found for /adapters/a"]
 adapter-unsupported: ["ValueError: vLLM only supports modules_to_save being None."]
@@ -59,7 +64,9 @@ driver-mismatch: ["RuntimeError: Unexpected error from cudaGetDeviceCount(). Err
 fabric-manager-down: ["RuntimeError: Unexpected error from cudaGetDeviceCount(). Error 802: system not yet initialized"]
 too-few-devices: ["AssertionError: DP adjusted local rank 1 is out of bounds."]
 no-device: ["RuntimeError: Failed to infer device type, please set `VLLM_LOGGING_LEVEL=DEBUG`"]
-gpu-not-in-build: ["torch.AcceleratorError: CUDA error: no kernel image is available for execution on the device"]
+gpu-not-in-build:
+  - "torch.AcceleratorError: CUDA error: no kernel image is available for execution on the device"
+  - "rocBLAS error: Cannot read TensileLibrary.dat: No such file or directory for GPU arch : gfx90c"
 ptxas-too-old: ["ptxas fatal   : Value 'sm_110a' is not defined for option 'gpu-name'"]
 device-busy: ["RuntimeError: CUDA error: CUDA-capable device(s) is/are busy or unavailable"]
 device-fault: ["RuntimeError: CUDA error: uncorrectable ECC error encountered"]
@@ -67,7 +74,10 @@ forked-after-cuda: ["RuntimeError: Cannot re-initialize CUDA in forked subproces
 unguarded-main: ["        An attempt has been made to start a new process before the"]
 auto-binding-misplaces: ["AssertionError: Not enough allowed NUMA nodes to bind threads of 4 local CPUWorkers."]
 memory-node-misplaced: ["ValueError: None of the NUMA nodes [0] assigned to this CPU worker is available"]
-binding-mismatch: ["AssertionError: Given number of CPU id list ['0-3'] doesn't match local world size 2."]
+binding-mismatch:
+  - "AssertionError: Given number of CPU id list ['0-3'] doesn't match local world size 2."
+  - "libnuma: Warning: cpu argument 64-95 is out of range"
+numa-not-permitted: ["RuntimeError: numa_migrate_pages failed. errno: 1"]
 cpu-group-size: ["RuntimeError: Invalid world size: 6"]
 port-variable-is-a-uri: ["ValueError: VLLM_PORT 'tcp://192.0.2.1:8000' appears to be a URI."]
 port-in-use: ["OSError: [Errno 98] Address already in use"]
@@ -75,6 +85,8 @@ shm-too-small: ["RuntimeError: Insufficient space in /dev/shm for shared-memory 
 user-has-no-name: ["KeyError: 'getpwuid(): uid not found: 1000'"]
 cache-not-writable: ["PermissionError: [Errno 13] Permission denied: '/.cache'"]
 process-limit: ["zmq.error.ZMQError: Too many open files"]
+command-missing: ["serve.sh: 9: exec: vllm: not found", 'exec: "vllm": executable file not found in $PATH']
+package-shadowed: ["ImportError: cannot import name 'envs' from 'vllm' (unknown location)"]
 wrong-image-architecture: ["exec /usr/local/bin/vllm: exec format error"]
 model-too-new: ["Value error, model type `novel` but Transformers does not recognize this architecture."]
 unsupported-architecture: ["Value error, Model architectures ['Novel'] are not supported for now."]
@@ -98,7 +110,9 @@ package-missing: ["ModuleNotFoundError: No module named 'librosa'"]
 model-import-fails: ["Value error, Model architectures ['LlamaForCausalLM'] failed to be inspected."]
 kernel-too-large: ["triton.runtime.errors.OutOfResources: out of resource: shared memory, Required: 81920"]
 compilation-fails: ["torch._dynamo.exc.BackendCompilerFailed: backend='inductor' raised:"]
-kernel-fault: ["RuntimeError: CUDA error: an illegal memory access was encountered"]
+kernel-fault:
+  - "RuntimeError: CUDA error: an illegal memory access was encountered"
+  - "Memory access fault by GPU node-2 on address 0x7f00. Reason: Unknown."
 start-timed-out: ["TimeoutError: Timed out waiting for engine core processes to start."]
 segmentation-fault: ["!!!!!!! Segfault encountered !!!!!!!"]
 stopped-while-starting:
@@ -110,3 +124,5 @@ worker-killed:
   - "vllm-1 exited with code 137"
   - "vllm.service: Main process exited, code=killed, status=9/KILL"
   - "ERROR Worker proc VllmWorker-0 died unexpectedly, shutting down executor."
+  - "ERROR Worker VllmWorkerProcess pid 71 died, exit code: -9"
+cause-not-logged: ["RuntimeError: Engine core initialization failed. See root cause above."]

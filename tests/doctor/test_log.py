@@ -23,6 +23,20 @@ FAILURES = [
     for code, lines in yaml.safe_load(Path(__file__).with_name("failures.yml").read_text()).items()
     for line in lines
 ]
+PLACES = [
+    ("no-kernel", "vllm/model_executor/layers/quantization/fp8.py:apply"),
+    ("speculation-refused", "vllm/config/speculative.py:__post_init__"),
+    ("adapter-unsupported", "vllm/lora/peft_helper.py:from_dict"),
+    ("processor-mismatch", "vllm/multimodal/registry.py:create_processor"),
+    ("checkpoint-mismatch", "vllm/model_executor/models/llama.py:load_weights"),
+    ("tokenizer-unreadable", "vllm/tokenizers/hf.py:from_pretrained"),
+    ("binding-mismatch", "vllm/utils/ompmultiprocessing.py:__init__"),
+    ("compiler-missing", "flashinfer/jit/core.py:build"),
+    ("library-mismatch", "transformers/integrations/hub_kernels.py:<module>"),
+    ("peers-missing", "torch/distributed/distributed_c10d.py:init_process_group"),
+    ("compilation-fails", "torch/_inductor/graph.py:run"),
+    ("setting-refused", "vllm/config/parallel.py:__post_init__"),
+]
 LOG_CASES = [
     case
     for case in shared_cases("cases/cases.json")
@@ -36,6 +50,14 @@ H100_CAUSES = {
     "qwen3.5-27b-default": "too-few-mamba-blocks",
     "llama8b-util0.98": "warm-up-out-of-memory",
 }
+
+
+def traceback(*frames):
+    lines = (frame.split(":") for frame in ("vllm/entrypoints/cli/main.py:<module>", *frames))
+    return "Traceback (most recent call last):\n" + "".join(
+        f'  File "/venv/site-packages/{file}", line 7, in {name}\n    call()\n'
+        for file, name in lines
+    )
 
 
 @pytest.fixture
@@ -119,8 +141,42 @@ def test_each_known_failure(doctor, code, line):
 def test_every_cause_has_a_source_and_a_line_that_it_explains_first():
     causes = known_causes()
     first = (next(cause for cause in causes if cause.shows_in(line)) for _, line in FAILURES)
-    assert set(map(causes.index, first)) == set(range(len(causes)))
+    assert set(map(causes.index, first)) == {n for n, cause in enumerate(causes) if cause.signs}
+    assert {code for code, _ in PLACES} == {cause.code for cause in causes if cause.raised_in}
     assert all(cause.source for cause in causes)
+
+
+@pytest.mark.parametrize(("code", "frame"), [*PLACES, ("unknown-failure", "vllm/envs.py:get")])
+@pytest.mark.parametrize("error", ["ValueError: novel", "NotImplementedError"])
+def test_an_unknown_error_in_a_tail_is_placed_by_its_traceback(doctor, code, frame, error):
+    tail = f"{traceback(frame, 'torch/_ops.py:__call__')}{error}\n{traceback()}{WRAPPER}"
+    (finding,) = doctor(tail).json["findings"]
+    assert (finding["code"], finding["message"]) == (code, error)
+
+
+@pytest.mark.parametrize(
+    ("code", "functions"),
+    [
+        ("weights-out-of-memory", "load_model"),
+        ("no-memory-for-cache", "profile_run"),
+        ("encoder-out-of-memory", "profile_run embed_multimodal"),
+        ("warm-up-out-of-memory", "compile_or_warm_up_model"),
+        ("serving-out-of-memory", "run_busy_loop"),
+    ],
+)
+def test_a_tail_shows_when_memory_ran_out(doctor, code, functions):
+    frames = (f"vllm/v1/worker/gpu_worker.py:{name}" for name in functions.split())
+    assert doctor(traceback(*frames) + OOM).codes == {code}
+
+
+def test_an_error_that_vllm_survives_is_no_cause(doctor):
+    survived = "ERROR 01-01 [a.py:1] Failed to import Triton kernels. Error: No module named 'a'\n"
+    assert doctor(BEGIN + survived).codes == {"still-starting"}
+
+
+def test_any_failure_without_a_platform_is_for_want_of_a_device(doctor):
+    text = "INFO 01-01 [a.py:1] No platform detected, vLLM is running on UnspecifiedPlatform\n"
+    assert doctor(text + "NotImplementedError\n").codes == {"no-device"}
 
 
 @pytest.mark.parametrize("case", LOG_CASES)

@@ -9,13 +9,18 @@ from typing import NamedTuple
 import yaml
 
 from vllm_tune.engine.defaults import DEFAULT_FRACTION
-from vllm_tune.measure.doctor.log import Start
+from vllm_tune.measure.doctor.log import Event, Start
 from vllm_tune.settings.launch import Change, Setting, Value, variable
 from vllm_tune.units import power_of_two_above, round_lengths
 
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 # What a logged maximum is cut by, so that the next start has room to differ.
 LENGTH_SHARE, FRACTION_STEP = 0.97, 0.05
+# vLLM's functions for each stage of a start.
+PROFILING = {"profile_run", "determine_available_memory", "determine_num_available_blocks"}
+ENCODING = {"embed_multimodal", "get_multimodal_embeddings"}
+WARMING_UP = {"initialize_from_config", "compile_or_warm_up_model", "capture_model"}
+SERVING = {"run_busy_loop", "_process_engine_step"}
 SMALLER_STEPS = {"max-num-seqs": "{fewer_seqs}", "max-num-batched-tokens": "{fewer_tokens}"}
 
 
@@ -25,6 +30,7 @@ class Cause(NamedTuple):
     code: str
     fix: str
     signs: Sequence[str] = ()
+    raised_in: Sequence[str] = ()
     source: str = ""
     key: str | None = None
     change: Mapping[str, Value] = {}
@@ -33,6 +39,9 @@ class Cause(NamedTuple):
     def shows_in(self, line: str) -> bool:
         return any(re.search(sign, line) for sign in self.signs)
 
+    def arises_in(self, frame: str) -> bool:
+        return any(re.search(place, frame) for place in self.raised_in)
+
 
 @functools.cache
 def known_causes() -> list[Cause]:
@@ -40,22 +49,23 @@ def known_causes() -> list[Cause]:
     return [Cause(**entry) for entry in entries]
 
 
-def out_of_memory(start: Start) -> Cause:
-    """What to change depends on how far the start had come."""
-    key = "gpu-memory-utilization"
-    if start.all("ready"):
+def out_of_memory(error: Event, start: Start) -> Cause:
+    """What to change depends on how far the start had come. A tail shows that by its traceback."""
+    key, called = "gpu-memory-utilization", {frame.rpartition(":")[2] for frame in error.frames}
+    is_loaded = start.all("weights_gib") or called & PROFILING
+    if start.all("ready") or start.all("load") or called & SERVING:
         fix = "Memory ran out while serving. Leave more of it free, or lower the token budget."
         return Cause("serving-out-of-memory", fix, key=key, change={key: "{lower_fraction}"})
-    if start.all("kv_cache_tokens") or start.all("kv_cache_gib"):
+    if start.all("kv_cache_tokens") or start.all("kv_cache_gib") or called & WARMING_UP:
         fix = "Graph capture or warm-up had no room. Leave more free, or lower max-num-seqs."
         return Cause("warm-up-out-of-memory", fix, key=key, change={key: "{lower_fraction}"})
-    if start.all("weights_gib") and start.all("encoder_profile"):
+    if is_loaded and (start.all("encoder_profile") or called & ENCODING):
         fix = (
             "Profiling the largest image or video ran out of memory. Bound them with "
             "limit-mm-per-prompt and mm-processor-kwargs, or --set language-model-only=true."
         )
         return Cause("encoder-out-of-memory", fix, key="limit-mm-per-prompt")
-    if start.all("weights_gib"):
+    if is_loaded:
         fix = "The profile run had no room."
         return Cause("no-memory-for-cache", fix, key="max-num-batched-tokens", change=SMALLER_STEPS)
     fix = (

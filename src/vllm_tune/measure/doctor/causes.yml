@@ -3,6 +3,7 @@
 #
 #   code     that of the `check` rule, where there is one
 #   signs    regular expressions, of which one must match; `change` may use their figures
+#   raised_in  the same for a traceback's `file:function`. These explain an error with no known sign
 #   change   the settings that mend it; null unsets a flag, and a name in capitals is a variable
 #   is_last_resort  it counts only if no other error came before it
 #   source   where the message is raised or explained: a file of that package, a library, or a report
@@ -63,6 +64,7 @@
   signs:
     - attention heads \(\d+\) must be divisible
     - 'AssertionError: \d+ is not divisible by \d+'
+    - (heads|experts)\b.* (must be|is not) divisible by (tp_size|tensor.parallel|TP)
   fix: >-
     Use a tensor-parallel-size that divides the heads, widths and vocabulary; PP and DP can use the
     other devices.
@@ -115,6 +117,8 @@
   signs:
     - does not support float16\. Reason
     - torch\.\w+ is not supported for quantization method
+    - not implemented for '(Half|BFloat16)'
+    - only supports? fp16 and bf16
   fix: The model or its quantization refuses this dtype.
   change: {dtype: null}
   source: vllm/config/model.py
@@ -158,6 +162,12 @@
     - Sparse Attention is not supported
     - only supports Ampere GPUs or newer
     - does not support MXFP4
+    - Unknown ModelOpt quant algo
+    - No compressed-tensors compatible scheme
+    - No compiled cutlass_\w+ for
+    - (requires|only supported on) .{0,40}(compute capability|device capability|SM ?\d\d)
+  raised_in:
+    - /layers/quantization/|/kernels/linear/
   fix: >-
     This release has no kernel for the model's attention or quantization on this hardware. Use
     another checkpoint or a newer device; `vllm-tune check` names what it needs.
@@ -178,6 +188,8 @@
   source: vllm/renderers/chat_utils/chat_template.py
 - code: speculation-refused
   key: speculative-config
+  raised_in:
+    - /config/speculative\.py|/spec_decode/
   signs:
     - num_speculative_tokens.* must be (provided|divisible)
     - Unsupported speculative method
@@ -193,6 +205,7 @@
 - code: invalid-value
   signs:
     - 'error: argument '
+    - Input should be
   fix: Correct it; `vllm-tune check` names the choices.
   source: argparse
 
@@ -211,11 +224,19 @@
     - does not support LoRA yet
   fix: Merge the adapter into the weights.
   source: vllm/v1/worker/lora_model_runner_mixin.py
+- code: missing-companion
+  key: enable-lora
+  signs:
+    - LoRA is not enabled
+  fix: Adapters were given to a server that takes none.
+  change: {enable-lora: true}
+  source: https://github.com/vllm-project/vllm/issues/13394
 - code: adapter-not-found
   key: lora-modules
   signs:
     - No adapter found for
     - No such file.*adapter_config\.json
+    - adapter\S* doesn't contain tensors
   fix: Give a folder that holds adapter_config.json, as the server's container sees it.
   source: vllm/exceptions.py
 - code: adapter-unsupported
@@ -225,9 +246,13 @@
     - modules_to_save being None
     - does not yet support DoRA
     - is unsupported LoRA weight
+    - embedding LoRA size
+    - Loading lora .* failed$
+  raised_in:
+    - /vllm/lora/
   fix: >-
-    The adapter trains parts that vLLM cannot swap. Merge it into the weights, or train only the
-    listed modules.
+    The adapter is for another base model, or trains parts that vLLM cannot swap. Merge it into the
+    weights, or train only the language model's linear layers.
   source: vllm/lora/peft_helper.py
 
 # Multimodal profiling
@@ -239,6 +264,13 @@
   fix: An image or video must be prefilled in one step.
   change: {max-num-batched-tokens: "{item}"}
   source: vllm/v1/core/encoder_cache_manager.py
+- code: unsupported-feature
+  key: limit-mm-per-prompt
+  signs:
+    - is only supported for multimodal models
+  fix: This release reads the model as text only. If it does take media, upgrade vLLM.
+  change: {limit-mm-per-prompt: null, mm-processor-kwargs: null}
+  source: https://github.com/zai-org/GLM-V/issues/9
 - code: processor-mismatch
   key: model
   signs:
@@ -247,6 +279,11 @@
     - Expected there to be \d+ prompt (updates|placeholders)
     - Attempted to assign .* multimodal tokens
     - Can't load (image processor|feature extractor|video processor)
+    - Unrecognized (image processor|processing class|video processor)
+    - Invalid type of HuggingFace processor
+    - (have a file named|No such file).*processor_config\.json
+  raised_in:
+    - /multimodal/|processing_\w+\.py|/processor\.py
   fix: >-
     The processor's files are missing, or do not match this Transformers. Download the whole
     repository again and use the release's own Transformers, or serve text alone with --set
@@ -326,6 +363,9 @@
     - invalid load key
     - Consistency check failed
     - is not a valid JSON file
+    - 'Expecting value: line 1 column 1'
+    - Unable to load weights from pytorch checkpoint
+    - Incomplete checkpoint headers
   fix: >-
     A file is cut short, or is a Git LFS pointer. Download it again with `hf download`, or run `git
     lfs pull`.
@@ -333,7 +373,9 @@
 - code: weights-missing
   key: model
   signs:
-    - Cannot find any model weights
+    - Cannot find any (safetensors )?model weights
+    - Weight files referenced in index but missing
+    - Could not find checkpoint files
     - No such file or directory.*\.safetensors
   fix: >-
     The folder has the config but not all the weights. Download them, or set the load-format that
@@ -347,6 +389,8 @@
     - 'KeyError: ''[\w.]*layers\.\d+\.'
     - Attempted to load weight .* into parameter
     - start \(\d+\) \+ length \(\d+\) exceeds dimension size
+  raised_in:
+    - :_?(load_weights|weight_loader|\w+_weight_loader|load_\w+_weight)\w*$
   fix: >-
     The tensors are not those that config.json describes, as after a fine-tune's export or a
     quantizer newer than vLLM. Upgrade vLLM, or export the checkpoint again.
@@ -359,6 +403,8 @@
     - did not match any variant of untagged enum
     - Tokenizer class \w+ does not exist
     - Failed to load the tokenizer
+  raised_in:
+    - tokenization_\w+\.py|/tokenizers?(/|\.py)|/sentencepiece/
   fix: >-
     The tokenizer's files are missing, or newer than this Transformers. Set tokenizer to the base
     model, or upgrade vLLM.
@@ -412,7 +458,8 @@
     - invalid device ordinal
     - Duplicate GPU detected
     - must be less than or equal to the number of visible devices
-    - Error computing device indices
+    - exceeds the number of visible \w+ devices
+    - Error computing (device indices|assigned_physical_gpu_ids)
     - NVMLError_InvalidArgument
   fix: >-
     TP x PP x DP is more than the GPUs that the process can see. Request more GPUs, widen
@@ -425,7 +472,11 @@
     - No (CUDA|HIP) GPUs are available
     - Found no NVIDIA driver
     - no (CUDA|ROCm)-capable device
-    - 'libcuda\.so(\.1)?: cannot open'
+    - No platform detected
+    - 'libcuda\.so(\.1)?: (cannot open|file too short)'
+    - Torch not compiled with CUDA
+    - NVMLError_(DriverNotLoaded|Unknown)
+    - unknown or invalid runtime name
     - could not select device driver
     - NVML Shared Library Not Found
     - CUDA unknown error
@@ -439,6 +490,7 @@
     - invalid device function
     - Unsupported gpu architecture
     - hipErrorNoBinaryForGpu
+    - TensileLibrary.* for GPU arch
   fix: >-
     This build has no code for the GPU's generation. Use a wheel or image that has; a new GPU needs
     a build for a newer CUDA.
@@ -496,9 +548,20 @@
   signs:
     - number of CPU id list .* doesn't match
     - sched_setaffinity failed
+    - 'libnuma: Warning: (cpu|node) argument'
+    - Failed to parse CPU string
+  raised_in:
+    - ompmultiprocessing\.py|cpu_resource_utils\.py
   fix: Give one list of allowed CPUs for each rank, or bind automatically.
   change: {VLLM_CPU_OMP_THREADS_BIND: null}
   source: vllm/utils/ompmultiprocessing.py
+- code: numa-not-permitted
+  signs:
+    - 'Error: numa_migrate_pages failed'
+  fix: >-
+    Add the SYS_NICE capability, and allow migrate_pages in the seccomp profile. Newer releases only
+    warn.
+  source: https://github.com/vllm-project/vllm/issues/10556
 - code: cpu-group-size
   key: tensor-parallel-size
   signs:
@@ -560,6 +623,11 @@
     - Thread creation failed
   fix: Raise the limits on open files and processes, with --ulimit nofile and --pids-limit.
   source: os
+- code: command-missing
+  signs:
+    - vllm\S* (command |executable file )?not found
+  fix: Give the full path of `vllm`, or put its environment's bin folder on PATH.
+  source: container runtime
 - code: wrong-image-architecture
   signs:
     - exec format error
@@ -588,6 +656,12 @@
     This release has no class for the model. Upgrade vLLM, or use the release or plug-in that the
     message names.
   source: vllm/model_executor/models/registry.py
+- code: package-shadowed
+  signs:
+    - from 'vllm' \(unknown location\)
+    - partially initialized module 'vllm'
+  fix: A folder or file named vllm hides the package. Start from another folder, or rename it.
+  source: https://github.com/vllm-project/vllm/issues/4554
 - code: cuda-library-missing
   signs:
     - 'lib(cudart|cublas\w*|cudnn|nccl|cusparse\w*|nvrtc|nvJitLink|torch_cuda)\.so[.\d]*: cannot open shared object'
@@ -620,6 +694,8 @@
     - Command .*(gcc|/cc)'.*(cuda_utils|main\.c).*non-zero
     - cannot find -lcuda
     - Ninja build failed
+  raised_in:
+    - /flashinfer/jit/|/cpp_extension\.py|/triton/runtime/build\.py
   fix: >-
     Kernels are compiled at start-up. Install gcc, g++, ninja and Python's headers, and for
     FlashInfer the CUDA toolkit; the official image has them.
@@ -627,8 +703,13 @@
 - code: library-mismatch
   signs:
     - is already used by a Transformers config
-    - cannot import name .* from '(transformers|huggingface_hub|torch|triton|mistral_common|compressed_tensors)
+    - cannot import name
+    - module '[\w.]+' has no attribute
+    - got an unexpected keyword argument
+    - '[Pp]lease (use|install|upgrade) .*>='
     - (Tokenizer\w*|TokenizersBackend|Config'?( object)?) has no attribute
+  raised_in:
+    - -packages/(?!.*(/entrypoints/|__main__)).*:<module>$
   fix: >-
     A library is not at the version that this vLLM or model needs. Install vLLM in a fresh
     environment, or upgrade it.
@@ -696,9 +777,11 @@
     - DistStoreError
     - DistNetworkError
     - Did not receive response from front-end
+  raised_in:
+    - :(init_process_group|init_distributed_environment|new_group)$
   fix: >-
-    Not every node joined. Start them all with the same master-addr and nnodes and their own
-    node-rank, and open the ports between them.
+    Not every rank joined. Start every node with the same master-addr and nnodes and its own
+    node-rank, and open the ports between them. On one node, set VLLM_HOST_IP=127.0.0.1.
   source: vllm/v1/engine/core.py
 - code: collective-timeout
   signs:
@@ -739,6 +822,8 @@
     - NIXL is not available
     - requires the \w+ library
     - requires the following packages
+    - requires (Triton|installation of)
+    - Please install .* `?pip install
     - cannot open shared object file
   fix: Install it where vLLM runs. The official image leaves optional packages out.
   source: vllm/utils/import_utils.py
@@ -763,6 +848,8 @@
     - InductorError
     - torch\._dynamo\.exc\.
     - operation (not permitted when stream is capturing|failed due to a previous error during capture)
+  raised_in:
+    - /torch/_(inductor|dynamo)/(?!eval_frame)|/triton/compiler/|/vllm/compilation/(backends|compiler_interface)
   fix: >-
     Delete ~/.cache/vllm/torch_compile_cache. If it fails again, run without compilation and CUDA
     graphs, which is slower.
@@ -775,6 +862,7 @@
     - unspecified launch failure
     - CUBLAS_STATUS_\w+
     - Memory access fault by GPU
+    - '(CUDA|HIP)( driver)? error: '
   fix: >-
     A kernel failed. Run without CUDA graphs, and with CUDA_LAUNCH_BLOCKING=1, to see which; then
     try another backend or release.
@@ -835,3 +923,16 @@
     It left no error, so the kernel probably killed it for want of memory. Look for that in dmesg,
     and raise the memory limit.
   source: vllm/v1/executor/multiproc_executor.py
+- code: setting-refused
+  raised_in:
+    - /vllm/config(/|\.py)|/arg_utils\.py:create_|:check_and_update_config$
+  fix: vLLM refuses a setting for this model or platform. Change or remove those that it names.
+  source: vllm/config/vllm.py
+- code: cause-not-logged
+  is_last_resort: true
+  signs:
+    - See root cause above|See stack trace for the root cause
+  fix: >-
+    This only passes on the engine's failure. Give the log from its start, with stderr (`kubectl logs
+    --previous --tail=-1`). If this is all of it, the engine was killed or crashed: see dmesg.
+  source: vllm/v1/engine/utils.py

@@ -16,6 +16,8 @@ LONGEST_LINE = 4096
 TAIL_CHARACTERS = 1 << 22
 # Only the latest few of each kind are kept: they describe the last starts.
 KEPT = 16
+TRACEBACK, LONGEST_TRACEBACK = "Traceback (most recent call last)", 1 << 13
+FRAME = re.compile(r'File \\?"([^"\\\n]+)\\?", line \d+, in ([\w<>]+)')
 COLOURS = re.compile(r"(?:\x1b|\\u001b|#033)\[[0-9;]*[A-Za-z]")
 SCALAR_ARGUMENT = re.compile(r"'(\w+)': ([1-9]\d{0,15}|[01]\.\d+|True|False)[,}]")
 GIB = r"(-?[\d.]+) ?GiB"
@@ -46,24 +48,32 @@ FIGURES = {
     "usage_error": (": error: ", r"(?:vllm|api_server)[\w. ]*: error: (.*)"),
     "engine_failed": ("EngineCore failed to start", ""),
     "stopping": ("[shutdown] ", r"(\[shutdown\] .*(?:shutdown triggered|trigger received).*)"),
-    "died": (" died unexpectedly", r"(\S+ died unexpectedly.*)"),
+    "died": (" died", r"(\S+ died(?: unexpectedly|, exit code).*)"),
 }
 LAST_WORDS = {
     "encoder_profile": ("Encoder cache will be initialized", ""),
     "platform": ("Automatically detected platform", ""),
+    "no_platform": ("No platform detected", r"(No platform detected.*)"),
+    # These show that the tail of a log is vLLM's.
+    "frame": ("/vllm/", r"File \S+/vllm/"),
+    "process": (" pid=", r"\((?:APIServer|EngineCore|Worker|VllmWorker)"),
+    "traceback": (TRACEBACK, f"({re.escape(TRACEBACK)})"),
     "nccl": ("vLLM is using nccl", ""),
     "nccl_warning": ("NCCL WARN ", r"(NCCL WARN .*)"),
-    "bare_exception": ("AssertionError", r"(AssertionError)$"),
+    "bare_exception": ("Error", r"(?<!raise )(?<![\w.])([\w.]{1,80}Error):?$"),
     "other_exception": ("Exception: ", r"(?<![\w.])([\w.]{0,80}Exception: .*)"),
     "library_exception": (".exc", r"(?<![\w./])(\w+\.[\w.]{0,40}exc\w*\.[A-Z]\w+: .*)"),
     "resources": ("OutOfResources: ", r"(OutOfResources: .*)"),
     "nvml": ("NVMLError_", r"(NVMLError_\w+: .*)"),
-    "unexpected": ("Unexpected keyword argument", r"(Unexpected keyword argument)"),
+    "refused": (" [type=", r"((?:Unexpected keyword|Input should|Assertion failed,) .*?) \[type="),
     # What compilers, NCCL, CUDA's kernels and the container runtime print themselves.
     "tool_error": (
         " error",
-        r"((?:fatal error: |Cuda error |exec format error).*)",
+        r"((?:fatal error: |Cuda error |rocBLAS error|exec format error).*)",
     ),
+    "gpu_fault": ("Memory access fault by GPU", r"(Memory access fault by GPU.*)"),
+    "libnuma": ("libnuma: Warning", r"(libnuma: Warning: .*(?:out of range|invalid).*)"),
+    "command": ("not found", r"((?:\S*vllm\S* (?:command |executable file )?)not found.*)"),
     "bootstrap": ("An attempt has been made to", r"(An attempt has been made to start .*)"),
     "assembler": ("ptxas fatal", r"(ptxas fatal.*)"),
     "runtime": ("Error response from daemon", r"(Error response from daemon.*)"),
@@ -100,13 +110,15 @@ BEGINNINGS = ("arguments", "architecture", "usage_error")
 EXCEPTIONS = ("exception", "bare_exception", "other_exception", "library_exception")
 ERRORS = (
     *EXCEPTIONS,
-    *("resources", "nvml", "invalid", "unexpected", "usage_error"),
-    *("tool_error", "bootstrap", "assembler", "runtime"),
+    *("traceback", "resources", "nvml", "invalid", "refused", "usage_error", "tool_error"),
+    *("gpu_fault", "libnuma", "command", "bootstrap", "assembler", "runtime"),
 )
 DEATHS = ("died", "crashed")
 ENDINGS = ("ready", "engine_failed", "usage_error", "stopped", *DEATHS)
 # A log level stands before the message. The same words inside one, as in NCCL_DEBUG, are not one.
-MILD_LEVEL = re.compile(r"(?<![\w=])(?:WARNING|DEBUG)(?![\w=])")
+MILD_LEVEL = re.compile(r"(?<![\w=])(?:WARNING|DEBUG)(?![\w=])|INFO \d\d-\d\d |\wWarning: ")
+# vLLM logs these as errors, and carries on.
+SURVIVED = re.compile(r"(?i:retrying)|\] Failed to import|\] Error retrieving")
 
 
 class Event(NamedTuple):
@@ -114,6 +126,8 @@ class Event(NamedTuple):
     kind: str
     figures: tuple[str, ...]
     line: str
+    # Of an error, the traceback above it as `file:function`, innermost first.
+    frames: tuple[str, ...] = ()
 
 
 class Start(NamedTuple):
@@ -162,7 +176,7 @@ def read_log(path: str) -> list[Start]:
 
 def is_fatal(event: Event) -> bool:
     lead = event.line.partition(event.figures[0])[0]
-    return not MILD_LEVEL.search(lead) and "retrying" not in event.line.lower()
+    return not MILD_LEVEL.search(lead) and not SURVIVED.search(event.line)
 
 
 def _events(text: io.TextIOWrapper) -> list[Event]:
@@ -200,4 +214,10 @@ def _latest(
             identity = match[0] if kind in EXCEPTIONS else end
             if identity not in seen:
                 seen.add(identity)
-                yield Event(offset + end, kind, match.groups(), line)
+                frames = _frames(chunk, end) if kind in ERRORS else ()
+                yield Event(offset + end, kind, match.groups(), line, frames)
+
+
+def _frames(chunk: str, end: int) -> tuple[str, ...]:
+    above = chunk[max(end - LONGEST_TRACEBACK, 0) : end].rpartition(TRACEBACK)[2]
+    return tuple(":".join(frame) for frame in reversed(FRAME.findall(above)))

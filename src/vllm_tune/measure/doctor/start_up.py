@@ -17,8 +17,8 @@ from vllm_tune.settings.secrets import redact
 LONGEST_QUOTE = 300
 # These only pass on a failure that was logged before them.
 WRAPPERS = re.compile(
-    r"initialization failed|See root cause|EngineDeadError|ValidationError|Cancelled|Connection"
-    r"|BrokenPipe|EOFError"
+    r"initialization failed|(?:See|for the) root cause|EngineDeadError|ValidationError|Cancelled"
+    r"|Connection|BrokenPipe|EOFError|Traceback \(most"
 )
 # Any program's log may hold these.
 COMMON_KINDS = (*ERRORS, *DEATHS, "ready")
@@ -61,7 +61,8 @@ def _unfinished(start: Start, was_restarted: bool) -> Finding:
 def start_findings(start: Start) -> Iterator[Finding]:
     if failure := _root_cause(start):
         yield failure
-    if kind := next((kind for kind in reversed(NUMA_FIXES) if start.all(kind)), None):
+    kind = next((kind for kind in reversed(NUMA_FIXES) if start.all(kind)), None)
+    if kind and not (failure and failure.code == "numa-not-permitted"):
         message = "the container may not bind memory to NUMA nodes, which costs speed"
         yield Finding("numa-not-permitted", "warning", None, message, NUMA_FIXES[kind])
 
@@ -84,6 +85,7 @@ def _root_cause(start: Start) -> Finding | None:
     raised = [e for e in suspects if e.kind in ERRORS and not WRAPPERS.search(e.line)]
     # NCCL warns of much that it survives, so its lines only explain an error of its own.
     details = start.all("nccl_warning") if any("nccl" in e.line.lower() for e in raised) else []
+    details += start.all("no_platform") if suspects else []
     for cause in known_causes():
         for event in suspects + details:
             is_outranked = cause.is_last_resort and raised and raised[0] < event
@@ -91,7 +93,11 @@ def _root_cause(start: Start) -> Finding | None:
                 return _finding(cause, event, start)
     if not suspects and (start.all("ready") or not start.all("engine_failed")):
         return None
-    message = _quote((raised or suspects)[0]) if suspects else "the engine failed to start"
+    for frame in raised[0].frames if raised else ():
+        if place := next((cause for cause in known_causes() if cause.arises_in(frame)), None):
+            likely = place._replace(fix=f"Going only by where it was raised: {place.fix}")
+            return _finding(likely, raised[0], start)
+    message = _quote(raised[0] if raised else suspects[-1]) if suspects else "the engine failed"
     fix = "We do not know this failure; its traceback is just above it in the log."
     return Finding("unknown-failure", "error", None, message, fix)
 
@@ -103,7 +109,7 @@ def _quote(event: Event) -> str:
 
 
 def _finding(cause: Cause, event: Event, start: Start) -> Finding:
-    cause = out_of_memory(start) if cause.code == "out-of-memory" else cause
+    cause = out_of_memory(event, start) if cause.code == "out-of-memory" else cause
     flag = re.search(r"error: (?:unrecognized arguments:|argument) --([\w-]+)", event.line)
     key, change = flag[1] if flag else cause.key, change_for(cause, event.line, start)
     return Finding(cause.code, "error", key, _quote(event), cause.fix, change=change)
