@@ -105,7 +105,9 @@ ray-lacks-devices: ["ValueError: Cannot provide a placement group of 16 GPUs wit
 peers-missing: ["torch.distributed.DistStoreError: Timed out after 601 seconds waiting for clients. 1/2 clients joined."]
 collective-timeout: ["TimeoutError: RPC call to execute_model timed out."]
 nccl-failure: ["RuntimeError: NCCL error: unhandled cuda error (run with NCCL_DEBUG=INFO for details)"]
-hub-unreachable: ["OSError: We couldn't connect to 'https://huggingface.co' to load the files"]
+hub-unreachable:
+  - "OSError: We couldn't connect to 'https://huggingface.co' to load the files"
+  - "huggingface_hub.errors.OfflineModeIsEnabled: Cannot reach the Hub: offline mode is enabled."
 package-missing: ["ModuleNotFoundError: No module named 'librosa'"]
 model-import-fails: ["Value error, Model architectures ['LlamaForCausalLM'] failed to be inspected."]
 kernel-too-large: ["triton.runtime.errors.OutOfResources: out of resource: shared memory, Required: 81920"]
@@ -125,4 +127,5 @@ worker-killed:
   - "vllm.service: Main process exited, code=killed, status=9/KILL"
   - "ERROR Worker proc VllmWorker-0 died unexpectedly, shutting down executor."
   - "ERROR Worker VllmWorkerProcess pid 71 died, exit code: -9"
+setting-refused: ["NotImplementedError: VLLM_A_FEATURE=1 is not supported on this device."]
 cause-not-logged: ["RuntimeError: Engine core initialization failed. See root cause above."]

@@ -203,6 +203,12 @@ def test_a_fix_is_worked_out_from_the_logged_figures(doctor, line, options):
     assert options in finding["fix"]
 
 
+def test_a_setting_that_the_server_has_is_not_advised(doctor):
+    text = "non-default args: {'enforce_eager': True}\nRuntimeError: CUDA error: misaligned address"
+    (finding,) = doctor(text).json["findings"]
+    assert (finding["code"], finding["change"]) == ("kernel-fault", None)
+
+
 def test_a_fix_is_evaluated_on_the_config(doctor):
     write("config.yml", f"model: {model_folder(llama())}\nenable-lora: true\nmax-model-len: 8192")
     text = BEGIN + "ValueError: LoRA rank 512 is greater than max_lora_rank 16."
@@ -239,6 +245,18 @@ def test_the_last_start_counts(doctor):
     assert doctor(READY + BEGIN + OOM).codes == {"weights-out-of-memory"}
     assert doctor(BEGIN + OOM + BEGIN).codes == {"weights-out-of-memory", "still-starting"}
     assert doctor(READY + "ERROR ValueError: this prompt is too long\n").codes == set()
+
+
+@pytest.mark.parametrize(
+    "traffic",
+    [
+        "Avg prompt throughput: 9 tokens/s, Running: 1 reqs, Waiting: 0 reqs, GPU KV cache usage: 1%",
+        '(APIServer pid=1) INFO:     127.0.0.1:4 - "POST /v1/completions HTTP/1.1" 200 OK',
+    ],
+)
+def test_a_tail_with_traffic_is_of_a_server_that_started(doctor, traffic):
+    result = doctor(f"{traffic}\n{traceback()}ValueError: this prompt is too long\n")
+    assert (result.status, result.json["log"]["started"]) == (0, True)
 
 
 def test_a_blocked_numa_call_is_not_a_crash(doctor):

@@ -53,7 +53,7 @@ def out_of_memory(error: Event, start: Start) -> Cause:
     """What to change depends on how far the start had come. A tail shows that by its traceback."""
     key, called = "gpu-memory-utilization", {frame.rpartition(":")[2] for frame in error.frames}
     is_loaded = start.all("weights_gib") or called & PROFILING
-    if start.all("ready") or start.all("load") or called & SERVING:
+    if start.ready or called & SERVING:
         fix = "Memory ran out while serving. Leave more of it free, or lower the token budget."
         return Cause("serving-out-of-memory", fix, key=key, change={key: "{lower_fraction}"})
     if start.all("kv_cache_tokens") or start.all("kv_cache_gib") or called & WARMING_UP:

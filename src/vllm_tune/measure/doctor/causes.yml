@@ -386,7 +386,7 @@
   signs:
     - weights were not initialized from
     - There is no module or parameter named
-    - 'KeyError: ''[\w.]*layers\.\d+\.'
+    - 'KeyError: ''[\w.]*(layers\.\d+\.|\.(weight|bias)\w*'')'
     - Attempted to load weight .* into parameter
     - start \(\d+\) \+ length \(\d+\) exceeds dimension size
   raised_in:
@@ -490,6 +490,7 @@
     - invalid device function
     - Unsupported gpu architecture
     - hipErrorNoBinaryForGpu
+    - No supported CUDA architectures found
     - TensileLibrary.* for GPU arch
   fix: >-
     This build has no code for the GPU's generation. Use a wheel or image that has; a new GPU needs
@@ -610,6 +611,7 @@
 - code: cache-not-writable
   signs:
     - 'Permission denied: '''
+    - PermissionError
     - Read-only file system
   fix: >-
     Point HOME, HF_HOME and VLLM_CACHE_ROOT at a writable volume, and let the server's user read the
@@ -625,8 +627,8 @@
   source: os
 - code: command-missing
   signs:
-    - vllm\S* (command |executable file )?not found
-  fix: Give the full path of `vllm`, or put its environment's bin folder on PATH.
+    - vllm\S* ((command |executable file )?not found|Permission denied)
+  fix: Put the bin folder of vLLM's environment on PATH, and let the server's user run it and its Python.
   source: container runtime
 - code: wrong-image-architecture
   signs:
@@ -674,7 +676,7 @@
     - undefined symbol
     - operator torchvision::\w+ does not exist
     - '''_OpNamespace'' ''\w+'' object has no attribute'
-    - No module named 'vllm\._C
+    - No module named 'vllm\.
     - numpy\.dtype size changed
     - Numba needs NumPy
     - version .(GLIBC|GLIBCXX|CXXABI)_[\d.]+. not found
@@ -689,6 +691,7 @@
     - No working C\+\+ compiler
     - 'Python\.h: No such file'
     - Could not find nvcc
+    - Cannot find ptxas
     - 'nvcc: (command )?not found'
     - 'No such file or directory: ''(ninja|nvcc|gcc|g\+\+)'''
     - Command .*(gcc|/cc)'.*(cuda_utils|main\.c).*non-zero
@@ -767,6 +770,7 @@
     - Cannot provide a placement group
     - has no GPU available
     - Not enough resources to allocate
+    - GetTimeoutError
   fix: >-
     The Ray cluster has fewer free GPUs than ranks. Join every node first; `ray status` counts them.
   source: vllm/v1/executor/ray_utils.py
@@ -809,6 +813,7 @@
     - OfflineModeIsEnabled
     - outgoing traffic has been disabled
     - (huggingface\.co|hf\.co).*(Max retries|timed out)
+    - 5\d\d Server Error.*(huggingface|hf)\.co
     - CAS service error
     - Temporary failure in name resolution
   fix: >-
@@ -924,6 +929,9 @@
     and raise the memory limit.
   source: vllm/v1/executor/multiproc_executor.py
 - code: setting-refused
+  is_last_resort: true
+  signs:
+    - (Value error,|ValueError:|NotImplementedError:) .*(--[a-z]\w+-\w+|VLLM_\w+)
   raised_in:
     - /vllm/config(/|\.py)|/arg_utils\.py:create_|:check_and_update_config$
   fix: vLLM refuses a setting for this model or platform. Change or remove those that it names.

@@ -17,7 +17,7 @@ TAIL_CHARACTERS = 1 << 22
 # Only the latest few of each kind are kept: they describe the last starts.
 KEPT = 16
 TRACEBACK, LONGEST_TRACEBACK = "Traceback (most recent call last)", 1 << 13
-FRAME = re.compile(r'File \\?"([^"\\\n]+)\\?", line \d+, in ([\w<>]+)')
+FRAME = re.compile(r'File [\\"]+([^"\\\n]+)[\\"]+, line \d+, in ([\w<>]+)')
 COLOURS = re.compile(r"(?:\x1b|\\u001b|#033)\[[0-9;]*[A-Za-z]")
 SCALAR_ARGUMENT = re.compile(r"'(\w+)': ([1-9]\d{0,15}|[01]\.\d+|True|False)[,}]")
 GIB = r"(-?[\d.]+) ?GiB"
@@ -58,11 +58,13 @@ LAST_WORDS = {
     "frame": ("/vllm/", r"File \S+/vllm/"),
     "process": (" pid=", r"\((?:APIServer|EngineCore|Worker|VllmWorker)"),
     "traceback": (TRACEBACK, f"({re.escape(TRACEBACK)})"),
+    "request": ('"POST /v1/', r'HTTP/1.1\\?" 200'),
     "nccl": ("vLLM is using nccl", ""),
     "nccl_warning": ("NCCL WARN ", r"(NCCL WARN .*)"),
     "bare_exception": ("Error", r"(?<!raise )(?<![\w.])([\w.]{1,80}Error):?$"),
     "other_exception": ("Exception: ", r"(?<![\w.])([\w.]{0,80}Exception: .*)"),
     "library_exception": (".exc", r"(?<![\w./])(\w+\.[\w.]{0,40}exc\w*\.[A-Z]\w+: .*)"),
+    "hub_exception": ("huggingface_hub.", r"(huggingface_hub\.[\w.]+: .*)"),
     "resources": ("OutOfResources: ", r"(OutOfResources: .*)"),
     "nvml": ("NVMLError_", r"(NVMLError_\w+: .*)"),
     "refused": (" [type=", r"((?:Unexpected keyword|Input should|Assertion failed,) .*?) \[type="),
@@ -74,6 +76,7 @@ LAST_WORDS = {
     "gpu_fault": ("Memory access fault by GPU", r"(Memory access fault by GPU.*)"),
     "libnuma": ("libnuma: Warning", r"(libnuma: Warning: .*(?:out of range|invalid).*)"),
     "command": ("not found", r"((?:\S*vllm\S* (?:command |executable file )?)not found.*)"),
+    "denied": ("vllm: Permission denied", r"(vllm: Permission denied)"),
     "bootstrap": ("An attempt has been made to", r"(An attempt has been made to start .*)"),
     "assembler": ("ptxas fatal", r"(ptxas fatal.*)"),
     "runtime": ("Error response from daemon", r"(Error response from daemon.*)"),
@@ -107,11 +110,11 @@ TAIL_SEARCHES = [
     *(("stopped", anchor, re.compile(f"({pattern})")) for anchor, pattern in STOPS.items()),
 ]
 BEGINNINGS = ("arguments", "architecture", "usage_error")
-EXCEPTIONS = ("exception", "bare_exception", "other_exception", "library_exception")
+EXCEPTIONS = ("exception", "bare_exception", "other_exception", "library_exception", "hub_exception")
 ERRORS = (
     *EXCEPTIONS,
     *("traceback", "resources", "nvml", "invalid", "refused", "usage_error", "tool_error"),
-    *("gpu_fault", "libnuma", "command", "bootstrap", "assembler", "runtime"),
+    *("gpu_fault", "libnuma", "command", "denied", "bootstrap", "assembler", "runtime"),
 )
 DEATHS = ("died", "crashed")
 ENDINGS = ("ready", "engine_failed", "usage_error", "stopped", *DEATHS)
@@ -137,6 +140,11 @@ class Start(NamedTuple):
 
     def all(self, kind: str) -> list[Event]:
         return [event for event in self.events if event.kind == kind]
+
+    @property
+    def ready(self) -> Event | None:
+        """Where the server is first seen to serve. A tail shows that only by its traffic."""
+        return min(self.all("ready")[-1:] or self.all("load") + self.all("request"), default=None)
 
     def numbers(self, kind: str, index: int = 0) -> list[float]:
         texts = (event.figures[index].replace(",", "").rstrip(".") for event in self.all(kind))

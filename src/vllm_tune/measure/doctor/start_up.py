@@ -21,7 +21,7 @@ WRAPPERS = re.compile(
     r"|Connection|BrokenPipe|EOFError|Traceback \(most"
 )
 # Any program's log may hold these.
-COMMON_KINDS = (*ERRORS, *DEATHS, "ready")
+COMMON_KINDS = (*ERRORS, *DEATHS, "ready", "request")
 NUMA_FIXES = {
     "policy_denied": "Add the SYS_NICE capability.",
     "numa_denied": "Add the SYS_NICE capability, and allow migrate_pages in the seccomp profile; "
@@ -39,7 +39,7 @@ def examine_log(path: str) -> tuple[Start, list[Finding]]:
             f"{'standard input' if path == '-' else path} does not look like a vLLM log",
             "Give the server's output from its start, with stderr (2>&1).",
         )
-    if not (start.all("ready") or start.all("load") or errors(findings)):
+    if not (start.ready or errors(findings)):
         # In a crash loop, the newest attempt has often not failed yet.
         findings += errors(start_findings(earlier[-1])) if earlier else []
         findings.append(_unfinished(start, was_restarted=bool(earlier)))
@@ -70,12 +70,12 @@ def start_findings(start: Start) -> Iterator[Finding]:
 def _suspects(start: Start) -> list[Event]:
     """The lines that may say why the server is down; none if it is up, or was stopped."""
     suspects = [e for e in start.events if e.kind in (*ERRORS, *DEATHS) and is_fatal(e)]
-    if not (ready := start.all("ready")):
+    if not (ready := start.ready):
         return sorted(suspects + start.all("stopping") + start.all("stopped"))
     # It survived whatever came before, and an orderly stop logs errors of its own.
     stops = start.all("stopping") + start.all("stopped")
-    stop = min((event for event in stops if event > ready[-1]), default=None)
-    suspects = [event for event in suspects if event > ready[-1] and not (stop and event > stop)]
+    stop = min((event for event in stops if event > ready), default=None)
+    suspects = [event for event in suspects if event > ready and not (stop and event > stop)]
     is_down = any(event.kind in DEATHS or "EngineDeadError" in event.line for event in suspects)
     return suspects if is_down else []  # or else only requests failed
 
@@ -91,7 +91,7 @@ def _root_cause(start: Start) -> Finding | None:
             is_outranked = cause.is_last_resort and raised and raised[0] < event
             if cause.shows_in(event.line) and not is_outranked:
                 return _finding(cause, event, start)
-    if not suspects and (start.all("ready") or not start.all("engine_failed")):
+    if not suspects and (start.ready or not start.all("engine_failed")):
         return None
     for frame in raised[0].frames if raised else ():
         if place := next((cause for cause in known_causes() if cause.arises_in(frame)), None):
@@ -125,6 +125,11 @@ def with_evaluated_change(finding: Finding, evaluation: Evaluation) -> Finding:
     """The finding, with its change in its advice unless that would bring a new error."""
     if not finding.change:
         return finding
+    is_news = finding.change.applied_to(evaluation.launch).settings
+    # A log lists only some flags, so one that it lacks may still need unsetting.
+    if not is_news and all(setting.value is not None for setting in finding.change.settings):
+        fix = f"{finding.fix} It has {finding.change.options()} already; try another release."
+        return finding._replace(fix=fix, change=None)
     trial = evaluation.changed(finding.change.made_by(Origin.USER))
     others = {error.code for error in evaluation.errors} - {finding.code}
     if new := [error for error in trial.errors if error.code not in others]:
@@ -147,7 +152,7 @@ def capacity(start: Start) -> dict[str, Any]:
         "max_num_batched_tokens": start.numbers("max_num_batched_tokens"),
     }
     return {
-        "started": bool(start.all("ready")),
+        "started": bool(start.ready),
         "vllm_version": next((event.figures[0] for event in start.all("version")), None),
         **{name: int(found[-1]) if found else None for name, found in counts.items()},
         "max_concurrency": next(reversed(start.numbers("concurrency", 1)), None),
