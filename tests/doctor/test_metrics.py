@@ -114,6 +114,27 @@ def test_counter_resets_and_engines(doctor):
     assert (seen["requests"], seen["in_flight"], seen["input_tokens"]) == (30, 8, 200)
 
 
+@pytest.mark.parametrize("label", ["engine", "pod"])
+def test_each_engine_is_advised_for_its_own_share(doctor, label):
+    scrapes = (scrape(n, 2, 6, engines=4).replace("engine=", f"{label}=") for n in (10, 20))
+    assert "max-num-seqs=16 " in doctor(scrapes).json["findings"][0]["fix"]
+
+
+def test_one_reading_of_a_full_cache_is_not_a_limit(doctor):
+    scrapes = [scrape(10 * n, 2, 6, usage=1 if n == 2 else 0.01) for n in (1, 2, 3, 4)]
+    assert doctor(scrapes).codes == {"batch-width-bound"}
+
+
+def test_a_few_requests_that_waited_are_not_health(doctor):
+    def waited(n):
+        means = {"e2e_request_latency_seconds": 9, "request_queue_time_seconds": 5}
+        sums = {f"{name}_sum": n * mean for name, mean in means.items()}
+        text = scrape(n, 2, **sums, **{f"{name}_count": n for name in means})
+        return re.sub(r"(iteration_tokens_total_count\S*) .*", rf"\1 {20 * n}", text)
+
+    assert doctor(map(waited, (10, 12))).codes == {"too-little-evidence"}
+
+
 def test_rejected_drafts(doctor):
     drafts = {"spec_decode_num_drafts_total": 1000, "spec_decode_num_accepted_tokens_total": 50}
     assert "drafts-rejected" in doctor([scrape(50, 4, **drafts)]).codes
@@ -129,7 +150,7 @@ def test_a_live_server_is_only_asked_for_its_metrics(cli):
     with web_server(answer) as url:
         result = cli("doctor --format json --window 0.2s --url", f"{url}/v1")
     assert (paths, result.codes) == ({"/metrics"}, {"batch-width-bound"})
-    assert "max-num-seqs=16" in result.json["findings"][0]["fix"]
+    assert "max-num-seqs=32" in result.json["findings"][0]["fix"]
     assert "cannot reach" in cli("doctor --url", url).err
 
 
@@ -164,7 +185,7 @@ def test_a_narrow_batch_caught_between_batches(doctor, options):
         scrapes = [archive.extractfile(file).read().decode() for file in files]
     write("config.yml", "model: org/Model\nmax-num-seqs: 2\n")
     for order in (scrapes, scrapes[::-1]):
-        assert "max-num-seqs=8" in doctor(order, options).json["findings"][0]["fix"]
+        assert "max-num-seqs=16" in doctor(order, options).json["findings"][0]["fix"]
 
 
 def test_one_huge_request_is_not_met_with_a_batch_of_one(doctor):
@@ -180,7 +201,7 @@ def qwen(more=""):
 
 def test_advice_is_a_change_with_its_gain_and_its_cost(doctor):
     result = doctor([scrape(n, 4, 28, usage=0.01) for n in (10, 50)], qwen("max-num-seqs: 4")).json
-    assert "--set max-num-seqs=32" in result["findings"][0]["fix"]
+    assert "--set max-num-seqs=64" in result["findings"][0]["fix"]
     advice = result["advice"]
     assert 2 < advice["throughput"] < 8 and advice["ttft"] < 1 < advice["tpot"]
     assert result["speed"]["tpot_ms"]["observed"] == pytest.approx(10)

@@ -50,7 +50,8 @@ def under_load(server: Evaluation, seen: Observation) -> Evaluation:
     """One server with its share of the observed load, as users: a queue makes it a closed loop."""
     load = observed_workload(seen)
     users = load.concurrency or max(round(seen.in_flight), 1)
-    return server.under(load._replace(concurrency=users, target_qps=None).divided_by(seen.servers))
+    copies = seen.copies(server.effective.layout.dp)
+    return server.under(load._replace(concurrency=users, target_qps=None).divided_by(copies))
 
 
 def examine(seen: Observation, settings: Settings, server: Evaluation) -> Verdict:

@@ -73,10 +73,14 @@ def _is_queued(seen: Observation) -> bool:
         seen.running + seen.waiting
     )
     # One scrape's counters are of the server's whole life, not of its present load.
-    if seen.samples == 1 or seen.requests < FEWEST_REQUESTS or not seen.latency_s:
+    if seen.samples == 1 or seen.requests < FEWEST_REQUESTS:
         return is_standing
     # Requests that still wait are in no histogram yet.
-    return is_standing or (seen.queue_s or 0) >= QUEUE_SHARE * seen.latency_s
+    return is_standing or _have_waited(seen)
+
+
+def _have_waited(seen: Observation) -> bool:
+    return (seen.queue_s or 0) >= QUEUE_SHARE * (seen.latency_s or math.inf)
 
 
 def _waits_for_front_end(seen: Observation) -> bool:
@@ -95,7 +99,8 @@ def _without_a_queue(seen: Observation, objectives: Workload) -> Limit:
     # Only a request that has ended shows where its time went.
     has_stepped = seen.requests > 0 and seen.steps >= FEWEST_STEPS * seen.engines
     has_worked = seen.requests >= FEWEST_REQUESTS or has_stepped
-    if not has_worked or (seen.samples == 1 and not seen.most_running):
+    is_in_doubt = _have_waited(seen) if seen.samples > 1 else not seen.most_running
+    if not has_worked or is_in_doubt:
         return Limit.UNKNOWN
     means = {"ttft": seen.ttft_s, "tpot": seen.tpot_s, "itl": seen.token_gap_s}
     is_late = any(1e3 * (means[name] or 0) > ms for name, ms in objectives.objectives.items())

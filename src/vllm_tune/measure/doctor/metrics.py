@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from statistics import fmean, median, median_high
 from typing import NamedTuple
 
-from vllm_tune.measure.doctor.scrape import Scrape, Window
+from vllm_tune.measure.doctor.scrape import Labels, Scrape, Window
 
 # A full batch loses a few requests at each step, and takes others in at the next.
 NEAR_THE_MOST = 0.97
@@ -44,6 +44,8 @@ class Gauges:
         working = [sample for sample in busy if sample[0]] or busy or [(0.0, 0.0, max(usage))]
         running, waiting, usage = zip(*working, strict=True)
         queued = [r >= NEAR_THE_MOST * max(running) for r, w, _ in working if w]
+        full = sum(u >= FULL or u + u / max(r, 1) > 1 for r, _, u in working)
+        is_stray = full == 1 and len(working) > 2
         totals = sorted(r + w for r, w, _ in working)
         return cls(
             running=median_high(running),
@@ -55,7 +57,7 @@ class Gauges:
             in_flight=median_high(totals),
             high_in_flight=totals[3 * (len(totals) - 1) // 4],
             most_in_flight=totals[-1],
-            full_cache_share=fmean(u >= FULL or u + u / max(r, 1) > 1 for r, _, u in working),
+            full_cache_share=0 if is_stray else full / len(working),
         )
 
 
@@ -110,6 +112,10 @@ class Observation(Gauges):
     cache_tokens: int | None = None
     cache_bytes: int | None = None
     block_size: int | None = None
+
+    def copies(self, engines_each: int) -> int:
+        """How many servers with that many data-parallel engines were seen."""
+        return max(self.engines // engines_each, 1)
 
 
 class _Fleet(NamedTuple):
@@ -198,11 +204,14 @@ def observe_servers(servers: Mapping[str, Sequence[Scrape]]) -> Observation:
 
 def _engines(server: str, scrapes: Sequence[Scrape]) -> list[Window]:
     engines = sorted(set().union(*(scrape.engines() for scrape in scrapes)))
-    if len(engines) == 1:
+    if len(engines) <= 1:
         return [Window(server, scrapes)]
-    return [
-        Window(f"{server} engine {e}".strip(), [s.of_engine(e) for s in scrapes]) for e in engines
-    ]
+    shared = set(engines[0]).intersection(*engines)
+
+    def name(engine: Labels) -> str:
+        return " ".join([server, *(" ".join(pair) for pair in engine if pair not in shared)]).strip()
+
+    return [Window(name(e), [scrape.of_engine(e) for scrape in scrapes]) for e in engines]
 
 
 def _gauges(window: Window) -> Gauges:

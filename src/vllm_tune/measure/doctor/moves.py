@@ -11,7 +11,7 @@ from vllm_tune.search.knobs import KNOBS, applied
 from vllm_tune.settings.launch import Change, Origin
 from vllm_tune.workload import TYPICAL_INPUT_TOKENS, TYPICAL_OUTPUT_TOKENS
 
-# A smaller change is preferred if it gets this share of the best one's throughput.
+# A preferred change wins if it gets this share of the best one's throughput.
 NEARLY_AS_GOOD = 0.97
 # A second knob is turned with the first if it adds this much.
 WORTH_A_SECOND_KNOB = 1.1
@@ -60,11 +60,13 @@ def _best(
 
 
 def _changes(limit: str, server: Evaluation) -> Iterator[Change]:
-    """Smallest first. None is lossy, or names a value that the server has already."""
+    """The preferred first. None is lossy, or names a value that the server has already."""
     for knob in KNOBS:
         if knob.lifts and knob.lifts.value == limit and knob.lifts.value in LIFTED:
             changes = list(knob.changes(server))
-            for change in reversed(changes) if knob.is_unordered else changes:
+            # Memory is spared, but the load that was seen is no cap: a batch gets room to grow.
+            is_largest_first = knob.is_unordered and limit != Limit.BATCH.value
+            for change in reversed(changes) if is_largest_first else changes:
                 real = change.applied_to(server.launch)
                 if real.settings and not change.is_lossy:
                     yield real

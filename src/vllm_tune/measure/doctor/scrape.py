@@ -24,17 +24,20 @@ class Scrape(NamedTuple):
     def total(self, name: str) -> float:
         return sum(self.series.get(name, {}).values())
 
-    def engines(self) -> set[str]:
-        return {
-            dict(labels).get("engine", "0")
-            for labels in self.series.get("num_requests_running", [()])
-        }
+    def engines(self) -> set[Labels]:
+        """Data-parallel engines, and the pods of a page that Prometheus has federated."""
+        return set(self.series.get("num_requests_running", ()))
 
-    def of_engine(self, engine: str) -> "Scrape":
-        """Without the series of the server's other data-parallel engines."""
+    def of_engine(self, engine: Labels) -> "Scrape":
+        """Without the series whose labels are another engine's."""
+        own = dict(engine)
         return self._replace(
             series={
-                name: {k: v for k, v in values.items() if dict(k).get("engine", engine) == engine}
+                name: {
+                    labels: value
+                    for labels, value in values.items()
+                    if all(own.get(key, text) == text for key, text in labels)
+                }
                 for name, values in self.series.items()
             }
         )

@@ -37,11 +37,12 @@ class Figure(NamedTuple):
 def compare(seen: Observation, loaded: Evaluation) -> dict[str, Figure] | None:
     if not (predicted := loaded.performance):
         return None
+    copies = seen.copies(loaded.effective.layout.dp)
     return {
         "ttft_ms": Figure(seen.ttft_s and 1e3 * seen.ttft_s, predicted.ttft_ms.mean),
         "tpot_ms": Figure(seen.tpot_s and 1e3 * seen.tpot_s, predicted.tpot_ms.mean),
         "output_tokens_per_s": Figure(
-            seen.output_tokens_per_s, predicted.output_tokens_per_s * seen.servers
+            seen.output_tokens_per_s, predicted.output_tokens_per_s * copies
         ),
     }
 
