@@ -148,6 +148,12 @@ def test_replicas_roll_one_at_a_time_and_share_their_weights(cli):
     assert cli("convert qwen3-8b-h100 --emit compose --replicas 3").status == 2
 
 
+def test_one_replica_rolls_without_a_spare_device_and_says_what_that_costs(cli):
+    assert "--replicas 2" in cli("convert qwen3-8b-h100 --gpu h100 --emit kubernetes --name a").err
+    assert objects()["Deployment", "a"]["spec"]["strategy"]["rollingUpdate"]["maxSurge"] == 0
+    assert ("PodDisruptionBudget", "a") not in objects()
+
+
 def test_larger_weights_get_longer_to_start_and_more_room(cli):
     found = []
     for layers in (8, 80):

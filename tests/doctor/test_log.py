@@ -250,7 +250,7 @@ def test_the_last_start_counts(doctor):
 @pytest.mark.parametrize(
     "traffic",
     [
-        "Avg prompt throughput: 9 tokens/s, Running: 1 reqs, Waiting: 0 reqs, GPU KV cache usage: 1%",
+        "Avg prompt throughput: 9, Running: 1 reqs, Waiting: 0 reqs, GPU KV cache usage: 1%",
         '(APIServer pid=1) INFO:     127.0.0.1:4 - "POST /v1/completions HTTP/1.1" 200 OK',
     ],
 )

@@ -28,7 +28,8 @@ KUSTOMIZATION = {
 ROUTER_IMAGE = "vllm/vllm-router:v0.1.17"
 WORKER_INDEX = "leaderworkerset.sigs.k8s.io/worker-index"
 CONFIG_MOUNT = {"name": "config", "mountPath": MOUNT, "readOnly": True}
-# One replica at a time, on the devices that the old one frees.
+# One replica at a time, on the devices that the old one frees. A surge would wait for ever on a
+# full cluster, or for a volume that another node holds.
 ROLLING = {"maxSurge": 0, "maxUnavailable": 1}
 IMAGE_PULL_SECONDS = 600
 
@@ -71,6 +72,8 @@ def _needs(deployment: Deployment) -> Iterator[str]:
     if "ReadWriteMany" in claim["spec"]["accessModes"]:
         name = claim["metadata"]["name"]
         yield f"Pods share the claim {name}, so its storage class must offer ReadWriteMany."
+    if deployment.replicas == 1:
+        yield "One replica is down while it is replaced. --replicas 2 keeps serving."
     if deployment.cpu_host and launch.is_pinned(BIND) and bound_cpus(launch):
         yield f"A pod cannot choose its cores, so it keeps only the thread count of {BIND}."
 
@@ -151,13 +154,9 @@ def _pod(
 
 
 def _deployment(deployment: Deployment, name: str, template: Object) -> Object:
-    # A lone replica's successor would wait for its devices and its volume.
-    strategy: Object = {"type": "Recreate"}
-    if deployment.replicas > 1:
-        strategy = {"type": "RollingUpdate", "rollingUpdate": ROLLING}
     spec = {
         "replicas": deployment.replicas,
-        "strategy": strategy,
+        "strategy": {"type": "RollingUpdate", "rollingUpdate": ROLLING},
         "progressDeadlineSeconds": IMAGE_PULL_SECONDS + deployment.start_seconds,
         "selector": selecting(name),
         "template": template,

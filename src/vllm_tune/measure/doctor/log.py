@@ -110,7 +110,13 @@ TAIL_SEARCHES = [
     *(("stopped", anchor, re.compile(f"({pattern})")) for anchor, pattern in STOPS.items()),
 ]
 BEGINNINGS = ("arguments", "architecture", "usage_error")
-EXCEPTIONS = ("exception", "bare_exception", "other_exception", "library_exception", "hub_exception")
+EXCEPTIONS = (
+    "exception",
+    "bare_exception",
+    "other_exception",
+    "library_exception",
+    "hub_exception",
+)
 ERRORS = (
     *EXCEPTIONS,
     *("traceback", "resources", "nvml", "invalid", "refused", "usage_error", "tool_error"),

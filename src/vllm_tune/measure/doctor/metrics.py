@@ -209,7 +209,9 @@ def _engines(server: str, scrapes: Sequence[Scrape]) -> list[Window]:
     shared = set(engines[0]).intersection(*engines)
 
     def name(engine: Labels) -> str:
-        return " ".join([server, *(" ".join(pair) for pair in engine if pair not in shared)]).strip()
+        return " ".join(
+            [server, *(" ".join(pair) for pair in engine if pair not in shared)]
+        ).strip()
 
     return [Window(name(e), [scrape.of_engine(e) for scrape in scrapes]) for e in engines]
 
