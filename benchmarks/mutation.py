@@ -6,6 +6,7 @@ test runs and the verdicts; a run that is started again goes on from those.
 
 import argparse
 import functools
+import gc
 import json
 import os
 import random
@@ -161,6 +162,7 @@ def judge(seed, size):
     homes = {path: home for glob, home in TARGETS.items() for path in sorted(PACKAGE.glob(glob))}
     population = [(path, *mutant) for path in homes for mutant in mutants(path)]
     random.Random(seed).shuffle(population)
+    gc.freeze()  # or each fork would walk the whole trace
     journal = Path(f"verdicts-{seed}.json")
     verdicts = json.loads(journal.read_text()) if journal.exists() else []
     for path, line, name, occurrence in population[len(verdicts) : size]:

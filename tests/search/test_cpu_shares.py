@@ -10,8 +10,10 @@ from support import GIB, llama
 from vllm_tune.engine.cpu_backend import front_end_bytes, step_bytes
 from vllm_tune.hardware.host import Host, NumaNode
 from vllm_tune.search.cpu_threads import worker_nodes
+from vllm_tune.search.fit import fit
+from vllm_tune.search.knobs import Freedom
 from vllm_tune.search.settle import settle
-from vllm_tune.settings.launch import Launch, Origin
+from vllm_tune.settings.launch import Launch, Origin, Setting
 
 BIND, NODES = "VLLM_CPU_OMP_THREADS_BIND", "CPU_VISIBLE_MEMORY_NODES"
 RESERVED, THREADS = "VLLM_CPU_NUM_OF_RESERVED_CPU", "OMP_NUM_THREADS"
@@ -144,3 +146,15 @@ def test_headroom_gives_way_to_a_model_that_needs_it_and_no_further():
 def test_a_fixed_cache_stays_while_it_fits_the_fraction_beside_the_weights(cache_gib, is_kept):
     found = settled("", host(), llama(), {"VLLM_CPU_KVCACHE_SPACE": str(cache_gib)})
     assert ("VLLM_CPU_KVCACHE_SPACE" in found.launch.env) == is_kept
+
+
+def test_a_recipes_list_of_nodes_is_dropped_and_its_ranks_are_not_crowded_onto_one():
+    listed = settle(evaluation("-tp 2", host((10, 10)), SMALL, {NODES: "4,5"}))
+    crowded = settle(evaluation("-tp 2", host((10,)), SMALL))
+    assert (listed.launch.env, crowded.launch.env) == ({}, {})
+
+
+def test_beside_a_users_size_that_outnumbers_the_nodes_the_recipes_sizes_go():
+    pinned = Setting("data-parallel-size", 3, origin=Origin.USER)
+    source = evaluation("-tp 2", host((30, 30)), SMALL).changed([pinned])
+    assert fit(source, Freedom()).evaluation.effective.layout == (1, 1, 3)

@@ -111,3 +111,9 @@ def test_a_lossy_gain_needs_leave(search, allow_lossy):
 def test_with_no_stated_load_a_gain_for_crowds_may_not_cost_one_user(search, alone, chosen):
     rates = [[100, 100, 100], [alone, 200, 300]]
     assert search([knob(X, 1)], lambda x, _: rates[x], users=None)[0] == chosen
+
+
+def test_values_that_cost_a_common_load_do_not_crowd_out_one_that_does_not(search):
+    rates = [[100, 100, 100], *[[50, 900, 900]] * 4, [100, 200, 200]]
+    knobs = [knob(X, 5, is_unordered=True)]
+    assert search(knobs, lambda x, _: rates[x], users=None)[0] == 5

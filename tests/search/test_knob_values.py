@@ -174,3 +174,11 @@ def test_a_layout_says_what_it_was_chosen_for(on, reason):
 def test_one_rank_has_no_experts_to_spread():
     found = [layout for layout, _ in layouts(evaluation("", "h100:2", MOE), 2)]
     assert sorted(found) == [(1, 1, 1), (1, 1, 2), (1, 1, 2), (1, 2, 1), (2, 1, 1), (2, 1, 1)]
+
+
+def test_a_cpus_all_reduce_takes_only_some_sizes_and_a_gpus_takes_any():
+    def sizes(on):
+        model = llama(hidden=3072, mlp=6144, heads=24, kv_heads=24)
+        return sorted({layout.tp for layout, _ in layouts(evaluation("", on, model), 6)})
+
+    assert (sizes(XEON6), sizes("h100:6")) == ([1, 2, 3, 4], [1, 2, 3, 4, 6])

@@ -112,10 +112,10 @@ def test_a_replica_is_as_wide_as_its_weights_need_and_the_batch_is_widened_to_sp
     assert (found.units, Layout.of(found.server.evaluation.launch)) == (2, (2, 1, 1))
 
 
-@pytest.mark.parametrize(("objective", "miss"), [("tpot_sla_ms", 4), ("ttft_sla_ms", 4)])
-def test_what_misses_when_idle_is_ruled_out_by_how_much(objective, miss):
-    found = smallest(source("", "h100:8", concurrency=1, **{objective: 2.5}), Freedom())
-    assert ("even when idle" in found.reason, found.miss) == (True, approx(miss))
+@pytest.mark.parametrize("objective", ["tpot_sla_ms", "ttft_sla_ms"])
+def test_what_misses_when_idle_is_ruled_out_by_how_much(objective):
+    found = smallest(source("", "h100:8", concurrency=1, **{objective: 4}), Freedom())
+    assert ("even when idle" in found.reason, found.miss) == (True, approx(2.5))
 
 
 def test_a_wider_replica_is_taken_where_only_it_is_quick_enough(world):
@@ -131,3 +131,11 @@ def test_replicas_share_users_until_each_step_is_short_enough(world, users, gpus
     world["sequence_us"] = 1000
     load = {"concurrency": users, "tpot_sla_ms": 30.5, "ttft_sla_ms": 200}
     assert smallest(source("", "h100:8", **load), Freedom()).units == gpus
+
+
+def test_the_layout_that_is_quickest_when_idle_is_tried_though_others_serve_more(world):
+    """A step reads 15 GB: 4.5 ms on one H100. Only one replica on all eight takes under 1 ms."""
+    world |= {"step_us": 0, "bandwidth_share": 1}
+    load = {"on": "h100:8", "model": llama(), "concurrency": 4000, "tpot_sla_ms": 1}
+    found = changes("--max-num-seqs 8", Freedom(scheduler=False), **load)
+    assert found == {"tensor-parallel-size": 8}

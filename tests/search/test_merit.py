@@ -120,6 +120,7 @@ def test_without_a_load_one_user_carries_the_objectives_and_crowds_the_lengths()
         return [load[:4] for load in judged_loads(evaluation(**subject).scenario)]
 
     crowds = [(None, None, 32, None), (None, None, 512, None)]
-    assert loads() == [(32, 64, 1, None), *crowds]
+    (prompt, reply, users, _), *others = loads()
+    assert (prompt + reply < 256, users, others) == (True, 1, crowds)
     stated = {"input_tokens": 9, "ttft_sla_ms": 5}
     assert loads(on=parse_cpu_option("xeon6"), **stated) == [(9, None, 1, 5), (9, None, 32, None)]

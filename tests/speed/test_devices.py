@@ -7,8 +7,9 @@ from pytest import approx
 from subjects import IDEAL, evaluation
 
 from vllm_tune.engine.speed import cpu_device as cpu
-from vllm_tune.engine.speed.constants import constants_of
+from vllm_tune.engine.speed.constants import Constants, constants_of
 from vllm_tune.engine.speed.replica import replica_of
+from vllm_tune.errors import CannotEstimateError
 from vllm_tune.hardware.accelerators import parse_gpu_option
 from vllm_tune.hardware.gpu_speeds import NETWORK, all_reduce, speed_of
 from vllm_tune.hardware.processors import parse_cpu_option
@@ -173,3 +174,15 @@ def test_groups_multiply_and_older_releases_pay_more():
     new, old = (constants_of(("gpu", "hopper"), (0, minor, 0), fit) for minor in (11, 10))
     assert [getattr(new, name) for name in (*times, "emulated_share")] == [15, 3, 6, 9, 3]
     assert [getattr(old, name) for name in (*times, "emulated_share")] == [22, 14, 24, 36, 0.75]
+
+
+def test_a_constant_that_was_not_fitted_is_neutral_or_next_to_no_time():
+    for name, value in Constants._field_defaults.items():
+        is_added = name.endswith(("_us", "_ms", "_ns", "_cores"))
+        assert value in ((0, 1) if is_added else (1,)), name
+
+
+@pytest.mark.parametrize(("words", "env"), [("-tp 2", {}), ("-tp 2", {BIND: "0-7"})])
+def test_ranks_without_cores_have_no_speed(words, env):
+    with pytest.raises(CannotEstimateError, match="cores"):
+        device(NODE, words, env)

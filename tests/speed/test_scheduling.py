@@ -64,6 +64,6 @@ def test_a_run_of_like_steps_is_those_steps_one_by_one(stride, prefix_caching, b
 
 
 def test_without_chunks_a_prompt_waits_for_a_step_that_holds_it_whole():
-    lengths = [(600, 5), (400, 5), (998, 5), (1, 5)]
+    lengths = [(600, 5), (400, 5), (900, 5), (99, 5), (1, 5)]
     _, runs = drained(Limits(1000, 8, chunked_prefill=False), lengths)
-    assert [batch.prompt_tokens for batch, _ in runs[:3]] == [1000, 998, 1]
+    assert [batch.prompt_tokens for batch, _ in runs[:3]] == [1000, 900, 100]
