@@ -27,7 +27,7 @@ def search(monkeypatch):
     """`rates` gives the throughput under each load at (x, y), and `room` the objective's room."""
     template = evaluation(concurrency=1).performance._replace(typical_error=0.1)
 
-    def run(knobs, rates, room=lambda x, y: 9, allow_lossy=False, users=9):
+    def run(knobs, rates, room=lambda x, y: 9, allow_lossy=False, users=9, enough=None):
         class Drawn(Merit):
             rough_gains = Merit.speed_gains
 
@@ -40,7 +40,7 @@ def search(monkeypatch):
         monkeypatch.setattr(improve, "Merit", Drawn)
         start = Candidate(evaluation(concurrency=users, ttft_sla_ms=1))
         improver = improve.Improver(start, allow_lossy)
-        launch = improver.explained(improver.improve(knobs)).evaluation.launch
+        launch = improver.explained(improver.improve(knobs, enough)).evaluation.launch
         return launch.number(X), launch.number(Y)
 
     return run
@@ -117,3 +117,10 @@ def test_values_that_cost_a_common_load_do_not_crowd_out_one_that_does_not(searc
     rates = [[100, 100, 100], *[[50, 900, 900]] * 4, [100, 200, 200]]
     knobs = [knob(X, 5, is_unordered=True)]
     assert search(knobs, lambda x, _: rates[x], users=None)[0] == 5
+
+
+@pytest.mark.parametrize(("enough", "chosen"), [(None, (1, 1)), (1, (1, 0)), (1.2, (1, 1))])
+def test_sizing_stops_turning_knobs_once_there_is_enough_room(search, enough, chosen):
+    knobs = [knob(X, 1), knob(Y, 1)]
+    found = search(knobs, lambda *_: [100], lambda x, y: 0.5 + 0.6 * x + 0.5 * y, enough=enough)
+    assert found == chosen

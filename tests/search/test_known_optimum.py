@@ -9,6 +9,7 @@ from subjects import CLOCKWORK, evaluation
 from support import llama
 
 from vllm_tune.engine.speed import constants
+from vllm_tune.hardware.processors import parse_cpu_option
 from vllm_tune.search.knobs import Freedom
 from vllm_tune.search.sizing import smallest
 from vllm_tune.search.tune import tune
@@ -24,10 +25,11 @@ SCHEDULER_ONLY = Freedom(layout=False)
 def world(monkeypatch):
     """The constants, to change. The model's error is a tenth."""
     errors = {name: [0.1, 0.2] for name in constants.held_out_errors("gpu")}
-    file = {"factors": {"gpu": dict(CLOCKWORK)}, "errors": {"gpu": errors}}
-    file["factors"] |= {"hopper": {}}
+    values = dict(CLOCKWORK)
+    factors = {"gpu": values, "cpu": values, "hopper": {}, "granite_rapids": {}}
+    file = {"factors": factors, "errors": {"gpu": errors, "cpu": errors}}
     monkeypatch.setattr(constants, "_file", lambda: file)
-    return file["factors"]["gpu"]
+    return values
 
 
 def source(words, on="h100", model=SMALL, **load):
@@ -139,3 +141,26 @@ def test_the_layout_that_is_quickest_when_idle_is_tried_though_others_serve_more
     load = {"on": "h100:8", "model": llama(), "concurrency": 4000, "tpot_sla_ms": 1}
     found = changes("--max-num-seqs 8", Freedom(scheduler=False), **load)
     assert found == {"tensor-parallel-size": 8}
+
+
+@pytest.mark.parametrize(("layout", "servers"), [(True, 1), (False, 12)])
+def test_a_cpu_server_is_filled_with_replicas_before_another_is_bought(world, layout, servers):
+    """Six nodes of 32 cores take two replicas each."""
+    world |= dict.fromkeys(("core_gb_s", "node_gb_s", "float32_share"), 1e9)
+    load = source("--max-num-seqs 10", parse_cpu_option("xeon6"), concurrency=120, ttft_sla_ms=50)
+    found = smallest(load, Freedom(layout=layout, scheduler=False))
+    assert (found.units, found.servers) == (servers, servers)
+
+
+def test_replicas_are_spread_evenly_over_servers_of_the_named_size():
+    load = source("--max-num-seqs 10 -tp 2", "h100:4", concurrency=90, ttft_sla_ms=50)
+    found = smallest(load, Freedom(scheduler=False))
+    each = found.server.evaluation
+    assert (found.servers, Layout.of(each.launch)) == (3, (1, 1, 3))
+    assert each.scenario.workload.concurrency == 30
+
+
+def test_what_no_number_of_replicas_serves_or_no_server_holds_is_ruled_out():
+    slow = smallest(source("--stream-interval 9", concurrency=4, itl_sla_ms=50), Freedom())
+    large = smallest(source("", "l4:2", llama(120, 8192, 28672, 64), concurrency=1), Freedom())
+    assert ("no number of them" in slow.reason, "for weights" in large.reason) == (True, True)
