@@ -65,7 +65,7 @@ def test_in_place_sets_changes_and_removes(cli, name):
     before, old = Path(sample(name)).read_text(), launch(cli, name)
     options = [
         *("--set=max-model-len=4096", "--set=max-num-seqs=8", "--set=enable-prefix-caching=false"),
-        *("--set=compilation-config.mode=3", "--set=served-model-name=my chat"),
+        *("--set=compilation-config.mode=3", "--set=response-role=my chat"),
         *("--unset=disable-log-requests", "--env=OMP_NUM_THREADS=4", "--env=NCCL_DEBUG=INFO"),
     ]
     dry_run = cli(f"convert {name} --in-place --check --vllm-version 0.36.0", *options)
@@ -78,7 +78,7 @@ def test_in_place_sets_changes_and_removes(cli, name):
         "max-num-seqs": 8,
         "enable-prefix-caching": False,
         "compilation-config": {"mode": 3},
-        "served-model-name": ["my chat"],
+        "response-role": "my chat",
     }
     assert new["env"] == {**old["env"], "OMP_NUM_THREADS": "4", "NCCL_DEBUG": "INFO"}
     assert comments(Path(name).read_text()) == comments(before)
@@ -220,7 +220,7 @@ def test_other_programs_files_are_left_alone(cli):
         ("values.yaml", "image: {repository: vllm/vllm-openai}\nmoreFlags: [--x]\n"),
         ("main.tf", 'command = ["vllm", "serve", "m"]'),
         ("Makefile", "up:\n\tvllm serve m\n"),
-        ("run.sh", "sbatch <<END\nvllm serve m\nEND\n"),
+        ("run.sh", "python - <<END\nos.system('vllm serve m')\nEND\n"),
     ],
 )
 def test_a_launch_that_was_not_read_is_a_finding(cli, name, text):

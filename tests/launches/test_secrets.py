@@ -30,6 +30,16 @@ LEAKS = [
     f"{SERVE} --otlp-traces-endpoint 'https://host/?code=@'",
     f"{SERVE} --api-key first @",
     f'{SERVE} --api-key "${{KEY:-@}}"',
+    f"https_proxy=http://me:@/x\0proxy:3128 {SERVE}",
+    f"OTEL_RESOURCE_ATTRIBUTES=team=a,licence=@ {SERVE}",
+    f"""LMCACHE_EXTRA_CONFIG='{{"login": "@"}}' {SERVE}""",
+    f"NCCL_LICENCE=X@ {SERVE}",
+    f"S3_SK=aB/cD/@/eF/gH {SERVE}",
+    f"VLLM_API_KEY=$(base64 -d <<< @) {SERVE}",
+    f"VLLM_HOST_IP=$(curl -H 'X-Team: @' host) {SERVE}",
+    f"""{SERVE} --media-io-kwargs '{{"image": {{"login": "X@"}}}}'""",
+    f"sshpass -p @ ssh host {SERVE}",
+    f"LOGIN=X@; {SERVE}",
 ]
 
 

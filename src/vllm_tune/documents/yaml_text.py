@@ -113,8 +113,9 @@ def checked(text: str, name: str | Path) -> Iterator[None]:
     except yaml.MarkedYAMLError as error:
         # str(error) may quote the line, and the line may hold a secret.
         line = error.problem_mark.line + 1 if error.problem_mark else 1
+        problem = re.sub(r"(?<=tag) '.*", " after `!`", str(error.problem))
         raise TuneError(
-            f"{name}, line {line}, is not valid YAML: {error.problem}",
+            f"{name}, line {line}, is not valid YAML: {problem}",
             syntax_hint(text, "Correct that line, and indent with spaces, not tabs."),
         ) from None
     except (yaml.YAMLError, ValueError) as error:

@@ -10,6 +10,8 @@ from vllm_tune.settings.flags import FlagTable
 from vllm_tune.settings.launch import Launch, Origin, Setting, Value, show
 from vllm_tune.settings.placeholders import names_in, unmark
 
+PASSED_AT_LAUNCH = r"(?m)^# (\S+) needs .*, so serve\.sh passes it at launch$"
+
 
 def comment(text: str) -> str:
     """One comment line. No character in `text` can end it."""

@@ -171,7 +171,13 @@ def invalid_value(evaluation: Evaluation) -> Iterator[Problem]:
         if expected and (isinstance(value, dict | list) or not is_deferred(value)):
             # A later release may have added the choice.
             is_unsure = expected.startswith("one of") and not release.verified
-            message = f"{path} is {show(value)[:80]}, which vLLM {release.label} cannot use"
+            # Text that should have been JSON may hold a secret, in a field that we cannot see.
+            shown = (
+                "malformed JSON"
+                if show(value)[:1] == "{" and isinstance(value, str)
+                else show(value)[:80]
+            )
+            message = f"{path} is {shown}, which vLLM {release.label} cannot use"
             yield Problem(flag.name, message, f"Use {expected}.", "warning" if is_unsure else None)
 
 

@@ -9,7 +9,19 @@ from vllm_tune.settings.placeholders import DEFERRED
 
 # A name's last word, or the end of it.
 SECRET_WORDS = (
-    *("pass", "pwd", "key", "keys", "credential", "credentials", "cred", "creds", "auth", "pat"),
+    *(
+        "pass",
+        "pwd",
+        "pw",
+        "key",
+        "keys",
+        "credential",
+        "credentials",
+        "cred",
+        "creds",
+        "auth",
+        "pat",
+    ),
     *("authorization", "cookie", "dsn", "headers", "pin", "salt", "sas", "sig", "signature"),
     *("webhook", "conn_str", "conn_string", "connection_str", "connection_string"),
 )
@@ -20,13 +32,14 @@ NOT_SECRET = (
     r"|(allowed|id)_headers$|(ad|on)_pass$|^pwd$"
 )
 # Most text has none of these, and is spared the cost of the patterns.
-SHAPE_HINTS = ("hf_", "sk-", "gh", "AKIA", "eyJ", "earer", "@")
+SHAPE_HINTS = ("hf_", "sk-", "gh", "AKIA", "eyJ", "earer", "@", "sshpass", " -u ")
 NAME_HINTS = (*(word.rpartition("_")[2] for word in SECRET_WORDS), *SECRET_ENDINGS)
 SECRET_SHAPE = (
     r"\bhf_[A-Za-z0-9]{20,}|\bsk-[\w-]{16,}|\bgh[pousr]_\w{20,}|\bAKIA[A-Z0-9]{16}\b"
     r"|\beyJ[\w-]{10,}\.[\w.-]{10,}|(?:(?<=[Bb]earer )|(?<=Bearer%20))[\w.~+/=-]{8,}"
     # Whatever comes before a host's name, with or without a scheme.
     r"|(?<=://)[^/\s'\"]+(?=@)|(?<![^\s='\"])[\w.-]{1,64}:[^\s/@'\"]{1,256}(?=@(?!sha256)\w)"
+    r"|(?<=://)[\w.-]+:(?!\d+/)[^\s'\"]+(?=@)|(?<=sshpass -p )\S+|(?<= -u )[\w.-]+:(?!\d+\s|\$)\S+"
 )
 _QUOTED = r"""'[^'\n]*'|\\?"[^"\n]*\""""
 _ITEM = rf"""{_QUOTED}|[^\s,;&}}\]'"`]+"""

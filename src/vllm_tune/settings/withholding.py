@@ -38,7 +38,8 @@ UNVOUCHED = "it may be a secret, so it is not written; supply it at launch"
 DOCUMENTED = (
     r"(VLLM|NCCL|RCCL|HCCL|CCL|GLOO|UCX|NIXL|NVSHMEM|FI|CUDA|CUBLAS|CUDNN|CUTE|NVIDIA|HIP|HSA|ROCM"
     r"|ROCR|AITER|ZE|OMP|GOMP|KMP|MKL|DNNL|ONEDNN|TORCH\w*|PYTORCH|TRITON|FLASHINFER|XLA|TPU"
-    r"|TOKENIZERS|TRANSFORMERS|SAFETENSORS|HF_HUB|LMCACHE|OTEL|MALLOC|TCMALLOC|LC|LD)_\w+"
+    r"|TOKENIZERS|TRANSFORMERS|SAFETENSORS|HF_HUB|LMCACHE|MALLOC|TCMALLOC|LC|LD)_\w+"
+    r"|OTEL_(?!\w*ATTRIBUTES)\w+"
     r"|\w+_(VISIBLE_\w+|SOCKET_IFNAME)|HF_(HOME|ENDPOINT)|PYTHON[A-Z]+|MASTER_ADDR|RAY_ADDRESS"
     r"|PATH|LANG|TZ|AWS_(DEFAULT_)?REGION|(?i:(https?|no|all)_proxy)"
 )
@@ -48,6 +49,11 @@ PATHS = r"[\w.+~:-]*/[\w.+~:/-]*"
 FREE_FORM = r"(^|_)(additional|extra)_config(_|$)"
 # A field of such an option that picks one of some choices.
 CHOICE = r".*_(backends?|mode|type|method|policy|format|role|connector|device|level|dtype|name)"
+# Commands that take a secret as an argument, or decode one.
+HANDLES_SECRET = (
+    r"\b(curl|wget)\b.*\s(-[a-zA-Z]*[uHd]\b|--(user|header|data|post|pass))"
+    r"|\b(base64|openssl)\b.*<<<"
+)
 # A script's variable, as an expression that uses it takes it along.
 CARRIED = r'(\w+)="(.*?)"; '
 LONG_ENOUGH_TO_FOLLOW = 8
@@ -58,8 +64,17 @@ def is_documented(name: str) -> bool:
 
 
 def _looks_random(text: str) -> bool:
+    """A name has few changes of case, and its digits mostly come last."""
     runs = re.findall(r"[A-Za-z0-9]{12,}", text)
+    runs += re.findall(r"^[A-Za-z0-9+][A-Za-z0-9+/]{23,}=*$", re.sub(r"\d", "", text))  # base64
     return any(re.search(r"\d[A-Za-z].*\d|([a-z][A-Z].*){4}", run) for run in runs)
+
+
+def _is_plain(text: str) -> bool:
+    """As a library's settings are: no JSON, no user, no query, and no word like a password."""
+    words = re.findall(r"[A-Za-z0-9]{8,}", text)
+    is_mixed = any(re.search(r"\d[a-z]{2}", word) and not word.islower() for word in words)
+    return not (is_mixed or _looks_random(text) or re.search(r"[{@?]", text))
 
 
 def _literal(text: str) -> str:
@@ -67,6 +82,10 @@ def _literal(text: str) -> str:
     if not DEFERRED.search(text):
         return text
     return DEFERRED.sub("", re.sub("\ufdd2\\$\\{\\w+:?[-+](.*?)\\}\ufdd1", r"\1", text))
+
+
+def _holds_secret(command: str) -> bool:
+    return bool(re.search(HANDLES_SECRET, command)) or not _is_plain(re.sub("[{@?]", " ", command))
 
 
 def is_secret(name: str, value: Value) -> bool:
@@ -81,7 +100,8 @@ def is_secret(name: str, value: Value) -> bool:
         return False
     literal = re.sub(r"\$\{\w+\}", "", _literal(value)).removeprefix("Bearer ")
     is_file = re.fullmatch(r"/[\w./-]+\.\w{1,5}", literal) and not name.upper().endswith("TOKEN")
-    is_spelt_out = any(re.search(r"\b(echo|printf)\b", e) for e in EXPRESSION.findall(value))
+    commands = (*EXPRESSION.findall(value), *UNKNOWN.findall(value))
+    is_spelt_out = any(re.search(r"\b(echo|printf)\b", c) or _holds_secret(c) for c in commands)
     is_switch = literal.lower() in TRUTH and not re.search("(?i)pass|api|token", name)
     return bool((literal and not (is_file or is_switch)) or is_spelt_out)
 
@@ -90,11 +110,13 @@ def is_harmless(name: str, text: str) -> bool:
     literal = re.sub(r"\$\{\w+\}", "", _literal(text))
     commands = [source for source in EXPRESSION.findall(text) if not source.startswith("${")]
     carried = [pair for source in commands for pair in re.findall(CARRIED, source)]
-    if any(map(_looks_random, commands)) or not all(is_harmless(*pair) for pair in carried):
+    if any(map(_holds_secret, commands)) or not all(is_harmless(*pair) for pair in carried):
         return False
     is_path = re.fullmatch(PATHS, literal) and "//" not in literal
     if not literal or (is_path and re.search(r"(?i)(file|path|dir|home|cache|credentials)$", name)):
         return True
+    # Base64 has slashes too.
+    is_path = is_path and (literal[0] in "/.~" or literal.count("/") == 1 or _is_plain(literal))
     is_vllms = name.startswith("VLLM_") and releases_reading(name)
     if is_vllms or "_VISIBLE_" in name:
         return True
@@ -102,7 +124,11 @@ def is_harmless(name: str, text: str) -> bool:
         return False
     if is_path or re.fullmatch(NUMBERS, literal) or literal.lower() in TRUTH:
         return True
-    return literal.isupper() if name.startswith("VLLM_") else is_documented(name)
+    # No release that we know reads this one of vLLM's.
+    is_known = not name.startswith("VLLM_") or (
+        literal.isupper() and re.fullmatch(CHOICE, name.lower())
+    )
+    return bool(is_known) and is_documented(name) and _is_plain(literal)
 
 
 def _leaves(name: str, value: Value) -> Iterator[tuple[str, Value]]:
@@ -145,7 +171,8 @@ class _Judge:
             flags = (s for s in self.launch.settings if not s.is_variable and s.value == text)
             return is_harmless(name, text) or any(not self.reason(s, s.key, text) for s in flags)
         if setting.key in every_flag() and not re.search(FREE_FORM, snake_case(name)):
-            return not re.search(r"://\S*\?", text)
+            is_passed_on = setting.key.endswith("-kwargs") and not _is_plain(text)
+            return not (is_passed_on or re.search(r"://\S*\?", text))
         is_choice = re.fullmatch(CHOICE, snake_case(name)) and re.fullmatch(r"[\w.-]+", text)
         return bool(is_choice and not _looks_random(text)) or is_harmless(name.split(".")[-1], text)
 
@@ -203,9 +230,14 @@ def withheld_values(launch: Launch, private: Mapping[str, str] = {}) -> Collecti
     judge = _Judge(launch, private, is_trusted=False)
     leaves = ((s, leaf) for s in launch.settings for leaf in _leaves(s.key, s.value))
     values = [str(leaf[1]) for setting, leaf in leaves if judge.reason(setting, *leaf)]
-    commands = [source for value in values for source in EXPRESSION.findall(value)]
+    commands = [
+        c for value in values for kind in (EXPRESSION, UNKNOWN) for c in kind.findall(value)
+    ]
     carried = (value for source in commands for _, value in re.findall(CARRIED, source))
-    return judge.secrets.union(commands, carried, *(_literal(v).splitlines() for v in values))
+    odd = (word for text in private.values() for word in text.split() if not _is_plain(word))
+    return judge.secrets.union(
+        commands, carried, filter(str.isalnum, odd), *(_literal(v).splitlines() for v in values)
+    )
 
 
 def scrub(name: str, value: Value) -> Value:

@@ -33,6 +33,10 @@ QUOTED = re.compile(
     rf"|(?P<literal>{DEFERRED.pattern}|[^\\$`\"\ufdd0-\ufdd3]+|.)",
     re.DOTALL,
 )
+IN_DOCUMENT = re.compile(
+    rf"(?P<open>\$[({{])|{BACKTICKS}|\\[$`\\\n]|\$(?:{NAME}|[\d@*#?$!-])|{DEFERRED.pattern}"
+)
+PRINTS_DOCUMENT = re.compile(r"""\s*cat <<-? ?(['"]?)(\w+)\1\n(.*?)\n+\t*\2\s*""", re.DOTALL)
 PARAMETER = re.compile(
     rf"(?P<length>#(?=\w))?(?P<name>{NAME}|\d+|[@*#?$!-])(?:\[(?P<index>[@*]|\d{{1,4}})\])?"
     r"(?P<operator>:?[-=?+]|##?|%%?|//?|\^\^|,,)?(?P<word>.*)",
@@ -108,6 +112,18 @@ class Scope:
         """A word that is not split, as after `NAME=`."""
         pieces = self._pieces(word if is_quoted else _with_home(word, ":"), is_quoted)
         return joined(Traced(" ") if piece.text is None else piece.text for piece in pieces)
+
+    def document(self, body: Traced, is_quoted: bool) -> Traced:
+        """The body of a here-document, where quotes are text. `is_quoted` is said of its tag."""
+        parts, position = [], 0
+        while not is_quoted and (token := IN_DOCUMENT.search(body, position)):
+            end = closing(body, token.end() - 1) if token["open"] else token.end()
+            parts += [
+                body.cut(position, token.start()),
+                self.text(body.cut(token.start(), end), True),
+            ]
+            position = end
+        return joined([*parts, body.cut(position)])
 
     def _fields(self, word: Traced) -> Iterator[Traced]:
         field: list[Traced] = []
@@ -232,6 +248,8 @@ class Scope:
             return Traced()  # the idiom for a comment between continued lines
         if len(command) < 200 and OWN_FOLDER.fullmatch(" ".join(command.replace('"', "").split())):
             return source.stand_in(self.folder)
+        if printed := PRINTS_DOCUMENT.fullmatch(command):
+            return self.document(command.group(printed, 3), is_quoted=bool(printed[1]))
         self.substitutions.append(command)
         return self._deferred(source)
 

@@ -28,13 +28,25 @@ Command = Union[
 ]
 
 
+class Document:
+    """A here-document. Its body is known only once the parser has reached the next line."""
+
+    def __init__(self, tag: str, strips_tabs: bool) -> None:
+        self.tag = re.sub(r"""['"\\]""", "", tag)
+        self.is_quoted, self.strips_tabs = tag != self.tag, strips_tabs
+        self.body = Traced()
+
+
 class Simple(NamedTuple):
-    """Without its redirections. `[[ ... ]]` is one too."""
+    """`[[ ... ]]` is one too."""
 
     words: Sequence[Traced]
     script: Traced
     start: int
     end: int
+    # Of its redirections: what it is fed, and the file after `>`.
+    document: Document | None = None
+    output: Traced | None = None
 
     @property
     def text(self) -> Traced:
@@ -126,8 +138,8 @@ class _Parser:
     def __init__(self, text: Traced) -> None:
         self.text = text
         self.position = self.depth = self.commands = 0
-        # The words that end the here-documents which start at the next line.
-        self.documents: list[str] = []
+        # Those that start at the next line.
+        self.documents: list[Document] = []
 
     def match(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
         if found := pattern.match(self.text, self.position):
@@ -145,8 +157,11 @@ class _Parser:
             return ""
         self.position += len(token)
         while token == "\n" and self.documents:
-            ending = re.compile(rf"(?m)^\t*{re.escape(self.documents.pop(0))}$\n?|\Z")
-            self.position = next(ending.finditer(self.text, self.position)).end()
+            document = self.documents.pop(0)
+            endings = re.compile(rf"(?m)^\t*{re.escape(document.tag)}$\n?|\Z")
+            ending = next(endings.finditer(self.text, self.position))
+            body, self.position = self.text.cut(self.position, ending.start()), ending.end()
+            document.body = body.sub(r"(?m)^\t+", lambda _: "") if document.strips_tabs else body
         return token
 
     def expect(self, *tokens: str) -> str:
@@ -206,6 +221,9 @@ class _Parser:
         while self.take("|", "|&"):
             self.skip_lines()
             commands.append(self.command())
+        match commands:
+            case [Simple(["cat"]) as source, Simple() as fed, *rest] if source.document:
+                commands = [fed._replace(document=source.document), *rest]
         command = Subshell(commands) if len(commands) > 1 else commands[0]
         return Not(command) if is_negated else command
 
@@ -254,29 +272,33 @@ class _Parser:
         self.position = end
         return self.text.cut(start, end)
 
-    def redirection(self) -> bool:
+    def redirection(self) -> tuple[str, Traced] | None:
         self.match(SPACE)
         if not (operator := self.match(REDIRECTION)):
-            return False
+            return None
         target = self.required_word()
         if operator[1] in ("<<", "<<-"):
-            self.documents.append(re.sub(r"""['"\\]""", "", target))
-        return True
+            self.documents.append(Document(target, strips_tabs=operator[1] == "<<-"))
+        return operator[0], target
 
     def simple(self) -> Command:
         words: list[Traced] = []
         start = end = self.position
+        earlier, output = len(self.documents), None
         while True:
-            if not self.redirection():
-                if not (word := self.word()):
-                    break
+            if redirection := self.redirection():
+                output = redirection[1] if redirection[0] == ">" else output
+            elif word := self.word():
                 words.append(word)
                 if len(words) == 1 and self.match(FUNCTION_BRACKETS):
                     return self.function(word)
+            else:
+                break
             end = self.position
         if end == start:
             raise self.unexpected()
-        return Simple(words, self.text, start, end)
+        document = self.documents[-1] if self.documents[earlier:] else None
+        return Simple(words, self.text, start, end, document, output)
 
     def function(self, name: Traced) -> Function:
         self.skip_lines()

@@ -1,7 +1,7 @@
 """Helm values and operators' objects, which build the command from keys of their own."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from vllm_tune.documents.traced import Traced, joined
@@ -9,109 +9,13 @@ from vllm_tune.documents.yaml_nodes import Node
 from vllm_tune.formats.bash.words import plain_words
 from vllm_tune.formats.config_file import Entry, entry_of
 from vllm_tune.formats.launches import quantities
-from vllm_tune.formats.launches.found import Found, YamlSlot
+from vllm_tune.formats.launches.chart_table import CHARTS, Chart
+from vllm_tune.formats.launches.found import Found, Variable, YamlSlot
 from vllm_tune.formats.launches.kubernetes import ConfigMaps, Container, mapping_variables, word_of
 from vllm_tune.formats.launches.reader import Reader
 from vllm_tune.settings.launch import Resources, Setting
+from vllm_tune.settings.placeholders import placeholder
 
-
-class Chart(NamedTuple):
-    """Paths start at a server. One that starts with `/` starts at the mapping that has `servers`,
-    and each leading `^` goes up one step towards it."""
-
-    servers: str
-    # A path, and the pattern that its value must match.
-    only_if: tuple[str, str] = ("", ".*")
-    # The path of each flag's value. Of two paths for one flag, the later wins.
-    flags: Mapping[str, str] = {}
-    # What the chart passes unless told otherwise.
-    defaults: Mapping[str, object] = {}
-    # Words that follow the flags, and a mapping whose keys are vLLM's own arguments.
-    args: str = "args"
-    keywords: str = ""
-    # Variables by name, besides a container's `env`.
-    variables: str = ""
-    image: tuple[str, ...] = ("image",)
-    gpus: str = ""
-    memory: str = ""
-    # Options in `args` that the front end takes itself, and the flag that each becomes, if any.
-    own_options: Mapping[str, str] = {}
-
-
-_STACK_CONFIG = (
-    "enableChunkedPrefill enablePrefixCaching maxModelLen dtype tensorParallelSize maxNumSeqs "
-    "gpuMemoryUtilization maxLoras runner convert"
-)
-_KSERVE_OPTIONS = (
-    "model_dir backend task disable_lower_case disable_special_tokens tensor_input_names "
-    "return_token_type_ids return_offsets_mapping return_probabilities return_raw_logits "
-    "disable_log_requests http_port grpc_port workers max_threads max_asyncio_workers enable_grpc "
-    "enable_docs_url enable_latency_logging configure_logging log_config_file access_log_format "
-    "event-loop timeout-keep-alive protocol predictor_host predictor_protocol predictor_use_ssl "
-    "predictor_request_timeout_seconds predictor_request_retries enable_predictor_health_check "
-    "grpc_max_send_message_length grpc_max_receive_message_length"
-)
-_LLM_D = {
-    "/modelArtifacts.uri": "model",
-    "/modelArtifacts.name": "served-model-name",
-    "^^parallelism.tensor": "tensor-parallel-size",
-    "^^parallelism.data": "data-parallel-size",
-    "^^parallelism.dataLocal": "data-parallel-size-local",
-}
-_LLM_SERVICE = {"/spec.model.uri": "model", "^^^parallelism.tensor": "tensor-parallel-size"}
-_RAY = Chart(
-    "",
-    flags={"model_loading_config.model_id": "model", "model_loading_config.model_source": "model"},
-    keywords="engine_kwargs",
-    variables="runtime_env.env_vars",
-)
-CHARTS = (
-    # vllm-project/production-stack: helm/templates/deployment-vllm-multi.yaml
-    Chart(
-        "servingEngineSpec.modelSpec.*",
-        flags={
-            "modelURL": "model",
-            "modelRevision": "revision",
-            "enableLoRA": "enable-lora",
-            "enableTool": "enable-auto-tool-choice",
-            "toolCallParser": "tool-call-parser",
-            **{
-                f"vllmConfig.{key}": re.sub("[A-Z]", r"-\g<0>", key).lower()
-                for key in _STACK_CONFIG.split()
-            },
-        },
-        defaults={"enable-prefix-caching": False},
-        args="vllmConfig.extraArgs",
-        image=("repository", "tag"),
-        gpus="requestGPU",
-        memory="limitMemory",
-    ),
-    # llm-d-incubation/llm-d-modelservice: charts/llm-d-modelservice/templates/_helpers.tpl
-    *(
-        Chart(f"{role}.containers.*", ("modelCommand", "vllmServe|imageDefault"), _LLM_D)
-        for role in ("prefill", "decode")
-    ),
-    # kserve/kserve: python/huggingfaceserver/huggingfaceserver/__main__.py, config/runtimes/
-    Chart(
-        "spec.predictor.model",
-        ("modelFormat.name", "(?i)huggingface|vllm"),
-        {"storageUri": "model"},
-        own_options={
-            **{f"--{option}": "" for option in _KSERVE_OPTIONS.split()},
-            "--model_id": "--model",
-            "--model_name": "--served-model-name",
-            "--model_revision": "--revision",
-            "--max_length": "--max-model-len",
-        },
-    ),
-    # kserve/kserve: config/llmisvcconfig/config-llm-template.yaml
-    *(
-        Chart(f"{role}.template.containers.*", ("/kind", "LLMInferenceService"), _LLM_SERVICE)
-        for role in ("spec", "spec.prefill")
-    ),
-    # ray-project/ray: LLMConfig, in python/ray/llm/_internal/serve/
-    *(_RAY._replace(servers=key) for key in ("llm_configs.*", "prefill_config", "decode_config")),
-)
 FIRST_KEYS = frozenset(chart.servers.partition(".")[0] for chart in CHARTS)
 # A container's arguments in a variable, which KServe's LLMInferenceService adds to its command.
 MORE_ARGUMENTS = "VLLM_ADDITIONAL_ARGS"
@@ -149,14 +53,23 @@ class _Server(NamedTuple):
         chart, node = self.chart, self.trail[-1]
         names = [self.get(path).text for path in chart.image]
         reader.understand(*names)
-        gpus = self.get(chart.gpus).text
+        if self.get(chart.switch).word == "false" or "inference-sim" in "".join(names):
+            return
+        gpus, cpus = self.get(chart.gpus).text, quantities.cpus(self.get(chart.cpus).word)
         memory = quantities.memory_bytes(self.get(chart.memory).word, base=1000)
         base = Found(
             at=node.at,
             image=str(joined(filter(None, names), ":")),
-            resources=Resources(gpus=quantities.count(gpus) or None, memory_bytes=memory),
+            resources=Resources(
+                gpus=quantities.count(gpus) or None, cpus=cpus, memory_bytes=memory
+            ),
             gpu_counts=(gpus,) if gpus else (),
             fields=tuple(self._entries()),
+            env={
+                name: Variable(Traced(placeholder(name)))
+                for path, name in chart.secrets.items()
+                if self.get(path).word or self.get(path).children()
+            },
         )
         container = Container(
             node, maps, base.with_env(mapping_variables(self.get(chart.variables)))
@@ -170,8 +83,6 @@ class _Server(NamedTuple):
         reader.launch([*more, *self._without_own(words)], base, container.view(Node()))
 
     def _entries(self) -> Iterator[Entry]:
-        for flag, value in self.chart.defaults.items():
-            yield Entry(flag, value, None)
         for path, flag in self.chart.flags.items():
             parent, _, name = path.rpartition(".")
             holder = self.get(parent) if parent else self.trail[-1]
@@ -180,6 +91,8 @@ class _Server(NamedTuple):
                     yield _plain(entry_of(key, value)._replace(key=flag))
         for key, value in self.get(self.chart.keywords).pairs():
             yield entry_of(key, value)
+        for flag, derived in self.chart.derived(self.get):
+            yield Entry(flag, derived, None)
 
     def _without_own(self, words: Sequence[Traced]) -> Iterator[Traced]:
         is_own = False

@@ -19,6 +19,9 @@ from vllm_tune.formats.launches.reader import Reader
 # Docker drops comment lines, also between continued ones, and then joins those.
 CONTINUATION = r"(?m)^[ \t]*#.*\n|\\[ \t]*\n(?:[ \t]*(?:#.*)?\n)*"
 INSTRUCTION = re.compile(r"(?m)^[ \t]*([A-Za-z]+)[ \t]+(.*)")
+DOCUMENT = re.compile(r"""(?m)(<<-?(["']?)(\w+)\2.*\n)((?:.*\n){0,2000}?)\t*\3$""")
+# Where `COPY <<EOF path` and `RUN cat > path <<EOF` put their text.
+DOCUMENT_TARGET = re.compile(r"(?:^(?:--\S+ +)*<<\S+ +|\bcat +(?:<<\S+ +)?> *)(\S+)")
 
 
 class Stage(NamedTuple):
@@ -32,16 +35,23 @@ class Stage(NamedTuple):
 
 
 def read_dockerfile(reader: Reader, text: Traced, context: View) -> None:
-    for stage in _stages(reader, text.sub(CONTINUATION, lambda _: ""), context):
+    for stage in _stages(reader, text, context):
         if stage.starts_at is not None:
             base = stage.base.with_slots(TextSlot(stage.starts_at, "ENV ", "\n"))
             view = container_view(stage.mounts, stage.folder)
             reader.container(stage.entrypoint, stage.command, base, view)
 
 
-def _stages(reader: Reader, text: Traced, context: View) -> Iterator[Stage]:
+def _stages(reader: Reader, source: Traced, context: View) -> Iterator[Stage]:
     scope, stage, name = Scope({}, reader.given), Stage(Found()), ""
     named: dict[str, Stage] = {}
+    bodies = {
+        source.offsets[m.start()]: (source.group(m, 4), bool(m[2]))
+        for m in DOCUMENT.finditer(source)
+    }
+    text = source.sub(DOCUMENT, lambda match: source.group(match, 1)).sub(
+        CONTINUATION, lambda _: ""
+    )
     for line in INSTRUCTION.finditer(text):
         keyword, rest = line[1].upper(), text.group(line, 2)
         reader.understand(rest)
@@ -68,6 +78,11 @@ def _stages(reader: Reader, text: Traced, context: View) -> Iterator[Stage]:
             stage = stage._replace(command=_command(rest), starts_at=at)
         elif keyword == "WORKDIR":
             stage = stage._replace(folder=posixpath.join(stage.folder, scope.text(rest)))
+        elif (target := DOCUMENT_TARGET.search(rest)) and (
+            body := bodies.get(rest.offsets[rest.find("<<")])
+        ):
+            mount = {posixpath.join(stage.folder, target[1]): {"": scope.document(*body)}.get}
+            stage = stage._replace(mounts={**stage.mounts, **mount})
         elif keyword in ("COPY", "ADD") and "--from" not in rest:
             stage = stage._replace(mounts={**stage.mounts, **_copies(rest, stage.folder, context)})
     yield stage

@@ -39,7 +39,7 @@ def word_of(node: Node) -> Traced:
 def require_text(base: Found, node: Node, schema: str) -> Found:
     if not node.is_scalar or node.is_text:
         return base
-    message = f"{schema} refuses {node.word} here, as it is not a string"
+    message = f"{schema} takes only strings here, and refuses a bare number or boolean"
     return base.doubting(Kind.MENDED, node.at, message, "Put it in quotes.")
 
 
@@ -56,8 +56,8 @@ class Container:
 
     def __init__(self, node: Node, maps: ConfigMaps, base: Found) -> None:
         self.node, self.maps = node, maps
-        # Whether it gets variables whose names we cannot see.
-        self.has_unseen_variables = False
+        # Whether it gets variables whose names we cannot see, as llm-d's chart adds its own.
+        self.has_unseen_variables = bool(node.get("modelCommand"))
         self.base = with_resources(base, node.get("resources"))._replace(
             image=base.image or node.get("image").word
         )

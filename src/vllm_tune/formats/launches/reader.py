@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from vllm_tune.documents.traced import NOWHERE, Span, Traced, Unreadable, Unsplit
 from vllm_tune.formats.config_file import parse_entries
@@ -17,8 +17,9 @@ from vllm_tune.formats.launches.found import (
     assignment,
 )
 from vllm_tune.formats.launches.script import Script
+from vllm_tune.formats.launches.wrappers import wrapped
 from vllm_tune.settings.argv import serve_position
-from vllm_tune.settings.placeholders import NAME, placeholder
+from vllm_tune.settings.placeholders import placeholder
 
 STARTS_VLLM = re.compile(r"""\bvllm["',\s\\-]{1,80}serve\b|vllm\.entrypoints\.\S*api_server""")
 # Flags that no other server has.
@@ -32,13 +33,12 @@ OFFICIAL_IMAGE = re.compile(r"vllm/vllm-openai(-cpu|-rocm)?([:@]|$)")
 PROGRAM = re.compile(r"(ba|da|z|k|a)?sh|python[\d.]*|ray|vllm|.*\.(sh|py)")
 APPTAINER_IMAGE = re.compile(r".*vllm.*\.sif|docker://.*vllm.*")
 SHELL = re.compile(r"(ba|da|z|k|a)?sh")
+RUNS_INPUT = re.compile(rf"{SHELL.pattern}|ssh|su|sbatch|qsub|bsub")
 # These take `vllm serve` as text, and do not run it.
 TALKERS = re.compile(
     r"echo|printf|[ef]?grep|pgrep|pkill|killall|man|sed|awk|git|logger|_?(log|print)\w*"
     r"|info|warn(ing)?|error|die|usage|alias|trap"
 )
-# They only start the command, so a config loses nothing by them.
-PLAIN_WRAPPERS = re.compile(r"exec|env|sudo|nohup|time|command|setsid|python[\d.]*|uvx?|run|-.*")
 DOCKER_SWITCHES = re.compile(
     r"-[dirtPq]+|--(rm|privileged|detach|interactive|tty|init|read-only|publish-all|quiet"
     r"|no-healthcheck|oom-kill-disable|replace|sig-proxy|use-api-socket)"
@@ -50,9 +50,16 @@ MAX_SCRIPT_DEPTH = 8
 class Reader:
     """Each method takes the launch as far as it is known, and adds what it finds to `found`."""
 
-    def __init__(self, files: Files, given: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        files: Files,
+        given: Mapping[str, str],
+        read_embedded: Callable[["Reader", Traced, str, View], None],
+    ) -> None:
         self.files = files
         self.given = given
+        # Reads a text in any format, given its name if it has one.
+        self.read_embedded = read_embedded
         self.found: list[Found] = []
         # Text that names vLLM and whose meaning we know, whether or not it starts a server.
         self.understood: list[Span] = []
@@ -69,6 +76,18 @@ class Reader:
         self.depth += 1
         Script(self, base, view, arguments).read(text)
         self.depth -= 1
+
+    def document(
+        self, words: Sequence[Traced], text: Traced, path: str, base: Found, view: View
+    ) -> None:
+        """A here-document, which `words` run, or apply, or write to `path`."""
+        names = [posixpath.basename(word) for word in words]
+        shell = next((i for i, name in enumerate(names) if RUNS_INPUT.fullmatch(name)), None)
+        if shell is None or path:
+            self.read_embedded(self, text, path, view)
+        else:
+            end = shell if SHELL.fullmatch(names[shell]) else len(words)
+            self.script(text, wrapped(words[:end], base), view)
 
     def container(
         self,
@@ -102,26 +121,26 @@ class Reader:
         for index, name in enumerate(names[: position[0] if position else None]):
             rest = words[index + 1 :]
             if name in ("docker", "podman", "nerdctl") and "run" in rest[:2]:
-                return self._docker(rest[rest.index("run") :], _wrapped(words[:index], base), view)
+                return self._docker(rest[rest.index("run") :], wrapped(words[:index], base), view)
             if not position and "run" in words[:index] and APPTAINER_IMAGE.fullmatch(words[index]):
                 self.understand(words[index])
-                inside = _wrapped(words[:index], base)._replace(image=str(words[index]))
+                inside = wrapped(words[:index], base)._replace(image=str(words[index]))
                 return self.container(None, rest, inside, view)
             if SHELL.fullmatch(name):
-                return self._shell(rest, _wrapped(words[:index], base), view)
+                return self._shell(rest, wrapped(words[:index], base), view)
             if STARTS_VLLM.search(words[index]) and " " in words[index] and index:
-                # As in `ssh host "..."`, `su -c "..."` or `tmux new "..."`.
-                return self.script(words[index], _wrapped(words[:index], base), view)
-            if view.follows_scripts and (index == 0 or name.endswith(".sh")):
-                text = view.open(words[index])
-                if text and re.match(r"#!.*sh\b", text):
-                    return self._script_file(words[index:], _wrapped(words[:index], base), view)
+                # As in `ssh host "..."`, `tmux new "..."` or `sbatch --wrap="..."`.
+                text = words[index].sub(r"^--[\w-]+=", lambda _: "")
+                return self.script(text, wrapped(words[:index], base), view)
+            is_script = view.follows_scripts and (index == 0 or name.endswith(".sh"))
+            if is_script and re.match(r"#!.*sh\b", view.open(words[index]) or ""):
+                return self._script_file(words[index:], wrapped(words[:index], base), view)
         if position:
             start, end = position
             self.understand(Traced("vllm", extent=Span(words[start].at, words[end - 1].at + 1)))
             self.understand(*words[start:end])
             self.launch(
-                words[end:], _wrapped(words[:start], base)._replace(at=words[start].at), view
+                words[end:], wrapped(words[:start], base)._replace(at=words[start].at), view
             )
         return None
 
@@ -149,6 +168,11 @@ class Reader:
             options += "" if option.startswith("--") else option
             rest = rest[1:] if option.endswith("o") else rest
         if rest and "c" in options:
+            if (flags := [w for w in rest[1:] if re.match(r"--\w", w)]) and not re.search(
+                r"\$\{?[@*\d]", rest[0]
+            ):
+                message = f"{flags[0].partition('=')[0]} goes to the shell, and not to vLLM"
+                base = base.doubting(Kind.LOST, flags[0].at, message, "Put it in the -c command.")
             self.script(rest[0], base, view, rest[2:])
         elif rest and view.follows_scripts:
             self._script_file(rest, base, view)
@@ -174,7 +198,11 @@ class Reader:
             else:
                 left_out[option] = value
                 source, _, target = value.partition(":")
-                if option in ("-v", "--volume"):
+                if option == "--mount":
+                    source, target = (
+                        _mount_field(value, n) for n in ("source|src", "target|d\\w*")
+                    )
+                if option in ("-v", "--volume", "--mount"):
                     here = re.sub("^.(PWD|\\$\\(pwd\\)).", ".", source)
                     mounts[target.partition(":")[0]] = view.mounted(here)
                 folder = value if option in ("-w", "--workdir") else folder
@@ -191,6 +219,10 @@ def with_env_file(base: Found, path: Traced, view: View) -> Found:
         return base.with_env(dotenv(text))
     message = f"the variables in {path} were not read, as it is not here"
     return base.doubting(Kind.LEFT_OUT, path.at, message)
+
+
+def _mount_field(mount: str, names: str) -> str:
+    return "".join(re.findall(rf"(?:^|,)(?:{names})=([^,]*)", mount))
 
 
 def _docker_options(words: Sequence[Traced]) -> tuple[list[tuple[str, Traced]], Sequence[Traced]]:
@@ -226,31 +258,3 @@ def _with_docker_limits(base: Found, options: Mapping[str, Traced]) -> Found:
         memory_bytes=quantities.memory_bytes(options.get("--memory") or options.get("-m", "")),
     )
     return base._replace(resources=resources, gpu_counts=(gpus,) if gpus.isdecimal() else ())
-
-
-def _wrapped(wrappers: Sequence[Traced], base: Found) -> Found:
-    """The launch behind commands such as `sudo -E`, `numactl -N 0` and `env A=1`."""
-    program = ""
-    others: list[Traced] = []
-    for index, word in enumerate(wrappers):
-        name, before = posixpath.basename(word), wrappers[index - 1] if index else ""
-        following = wrappers[index + 1 :]
-        if re.match(f"{NAME}=", word):
-            base = base.with_env(assignment(word))
-        elif word.startswith("--export="):  # srun's
-            for item in word.matches(rf"(?<=[=,]){NAME}=[^,]*"):
-                base = base.with_env(assignment(item))
-        elif program == "env" and (word in ("-i", "-") or before == "-u"):
-            kept = {key: v for key, v in base.env.items() if before == "-u" and key != word}
-            base = base._replace(env=kept)
-        elif name == "sudo" and not any(re.match(r"-\w*E|--preserve-env", w) for w in following):
-            if base.env:
-                message = f"sudo without -E drops {', '.join(base.env)}"
-                base = base.doubting(Kind.LOST, word.at, message, "Add -E.")._replace(env={})
-        elif not PLAIN_WRAPPERS.fullmatch(name) and not (others or before.startswith("-u")):
-            others.append(word)
-        program = name if name in ("env", "sudo") else program
-    for word in others:
-        message = f"{word} is not part of a vLLM config, so start vLLM under it yourself"
-        base = base.doubting(Kind.LEFT_OUT, word.at, message)
-    return base

@@ -10,13 +10,13 @@ from vllm_tune.documents.traced import Traced, Unreadable, joined
 from vllm_tune.formats.bash.conditions import holds
 from vllm_tune.formats.bash.expansion import EXPORTS_ALL, Binding, Variables
 from vllm_tune.formats.bash.flow import Flow, Outcome
-from vllm_tune.formats.bash.syntax import Command, Function, Simple, parse
+from vllm_tune.formats.bash.syntax import Command, Document, Function, Simple, parse
 from vllm_tune.formats.bash.words import split_words
 from vllm_tune.formats.launches.files import View
 from vllm_tune.formats.launches.found import Found, Kind, TextSlot, Variable
 from vllm_tune.formats.scripts import PRELOAD_BLOCK
 from vllm_tune.formats.shell import MAX_CHARACTERS
-from vllm_tune.settings.placeholders import NAME, is_deferred, placeholder
+from vllm_tune.settings.placeholders import NAME, is_deferred, placeholder, unknown
 from vllm_tune.settings.withholding import is_documented
 
 if TYPE_CHECKING:
@@ -28,8 +28,9 @@ DECLARATIONS = ("export", "declare", "typeset", "local", "readonly")
 RELIABLE = (":", "true", "echo", "printf", "mkdir", "sleep", "ulimit", "umask")
 FLAG_ON_NEXT_LINE = re.compile(r"[ \t\\]*(?:(?:#.*)?\n[ \t]*)+(--?[a-zA-Z][\w.-]*)")
 MAX_VARIABLES = 2000
-# The working folder is kept among the variables, so that each branch has its own.
-FOLDER = "."
+# Kept among the variables, so that each branch has its own: the working folder, and before its
+# path, each file that the script writes.
+FOLDER, WRITTEN = ".", ">"
 
 
 class Script(Flow):
@@ -165,7 +166,7 @@ class Script(Flow):
         """What `export NAME` or `export "NAME=value"` declares."""
         name, equals, _ = field.partition("=")
         if not re.fullmatch(NAME, name):
-            message = f"only a run would tell what `{builtin} {field}` sets"
+            message = f"only a run would tell what `{builtin} {name}` sets"
             self.base = self.base.doubting(Kind.UNKNOWN, field.at, message, "Name each variable.")
             return None
         if equals:
@@ -178,6 +179,8 @@ class Script(Flow):
         name, arguments = words[0], words[1:]
         if name in self.functions:
             return self._call(name, arguments)
+        if command.document and self._feed(words, command.document, command.output):
+            return self.decided(None)
         match name:
             case "[" | "test":
                 is_closed = name == "[" and arguments[-1:] == ["]"]
@@ -206,6 +209,23 @@ class Script(Flow):
                 ends = name == "exec" and arguments
                 return Outcome(None) if ends else self.decided(name in RELIABLE or None)
         return Outcome(self.variables)
+
+    def _feed(self, words: Sequence[Traced], document: Document, output: Traced | None) -> bool:
+        """Follows a here-document. True if the command does no more than take it."""
+        try:
+            body = self.document(document.body, document.is_quoted)
+        except Unreadable:
+            return False
+        if words[:-1] == ["read", "-r", "-d", ""]:
+            self.assign(words[-1], next(body.matches(r"(?s)\S(.*\S)?"), Traced()))
+            return True
+        path = words[-1] if "tee" in words[:2] and "-a" not in words else ""
+        path = self.text(output) if output and words == ["cat"] else path
+        if path:
+            self.bind(WRITTEN + self._view.path(path), Binding((body,)))
+        if "vllm" in body:
+            self.reader.document(words, body, path, self.launch_so_far(), self._view)
+        return bool(path)
 
     def _change_state(self, builtin: str, arguments: Sequence[Traced]) -> None:
         if builtin == "unset":
@@ -237,8 +257,14 @@ class Script(Flow):
 
     @property
     def _view(self) -> View:
-        folder = self.variables.get(FOLDER)
-        return self.view._replace(folder=joined(folder.values)) if folder else self.view
+        def open_file(path: str) -> Traced | None:
+            if not (written := self.variables.get(WRITTEN + path)):
+                return self.view.open_file(path)
+            text = joined(written.values)
+            return None if unknown(f"${WRITTEN}{path}") in text else text  # branches differ
+
+        folder = self.variables.get(FOLDER, Binding((Traced(self.view.folder),)))
+        return self.view._replace(open_file=open_file, folder=joined(folder.values))
 
     def launch_so_far(self, exports_all: bool = False) -> Found:
         """What a command would inherit here."""

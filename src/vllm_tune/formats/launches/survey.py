@@ -1,5 +1,6 @@
 """Tell a file's format, and find every launch in it."""
 
+import contextlib
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,14 +9,16 @@ from typing import NamedTuple
 from vllm_tune.documents.text import beside, read_text
 from vllm_tune.documents.traced import Traced, Unreadable
 from vllm_tune.documents.yaml_nodes import Node, documents
+from vllm_tune.errors import TuneError
 from vllm_tune.formats.config_file import parse_entries
+from vllm_tune.formats.config_yml import PASSED_AT_LAUNCH
 from vllm_tune.formats.launches import charts, compose, kubernetes
 from vllm_tune.formats.launches.dockerfile import read_dockerfile
 from vllm_tune.formats.launches.files import Files, View
 from vllm_tune.formats.launches.found import Config, Found, Kind, TextSlot
 from vllm_tune.formats.launches.host_jobs import read_script, read_unit
 from vllm_tune.formats.launches.reader import STARTS_VLLM, Reader
-from vllm_tune.formats.launches.recognise import Format, format_of
+from vllm_tune.formats.launches.recognise import STARTS_AS_YAML, Format, format_of
 from vllm_tune.formats.launches.script import Script
 from vllm_tune.settings.launch import Place
 
@@ -55,7 +58,7 @@ def survey(
     text = read_text(path) if text is None else str(text)
     path = STANDARD_INPUT if path == "-" else path if is_remote else os.path.normpath(path)
     files = Files(drafts)
-    source, reader = files.add(path, text), Reader(files, given)
+    source, reader = files.add(path, text), Reader(files, given, _read_embedded)
     file_format = file_format or format_of(path, text)
     view = View() if is_remote else files.view_from(path)
     try:
@@ -92,8 +95,20 @@ def env_beside(path: str, config_text: str) -> str | None:
 
 def _read_config(reader: Reader, text: Traced, env_path: str | None, view: View) -> None:
     config = Config(text, parse_entries(text, reader.files.place(text.at).path))
-    _read_env(reader, (env_path and reader.files.open(env_path)) or Traced(), view)
-    reader.found[0] = reader.found[0]._replace(at=text.at, config=config)
+    path, passed = reader.files.place(text.at).path, list(re.finditer(PASSED_AT_LAUNCH, text))
+    if passed and (script := view.open("serve.sh")):
+        read_script(reader, script, view)
+    own = [found for found in reader.found if found.config and found.config.text is text]
+    if not own:
+        _read_env(reader, (env_path and reader.files.open(env_path)) or Traced(), view)
+        for flag in passed:
+            message = f"serve.sh passes {flag[1]}, and there is none here that reads {path}"
+            fix = "Put that script beside it, or write the flag in place of this comment."
+            at = text.offsets[flag.start()]
+            reader.found[0] = reader.found[0].doubting(Kind.UNKNOWN, at, message, fix)
+    found = (own or reader.found)[0]
+    doubts = tuple(doubt for doubt in found.doubts if not (own and doubt.kind is Kind.LEFT_OUT))
+    reader.found[:] = [found._replace(at=text.at, config=config, doubts=doubts)]
 
 
 def _read_env(reader: Reader, text: Traced, view: View) -> None:
@@ -110,6 +125,16 @@ def _read_env(reader: Reader, text: Traced, view: View) -> None:
     reader.found[:] = [found]
 
 
+def _read_embedded(reader: Reader, text: Traced, name: str, view: View) -> None:
+    """It may be any text, such as a script's help, so a fault only leaves it unread."""
+    file_format = format_of(name, text, is_named=bool(STARTS_AS_YAML.match(text)))
+    if file_format in READERS:
+        depth = reader.depth
+        with contextlib.suppress(TuneError, Unreadable):
+            READERS[file_format](reader, text, view)
+        reader.depth = depth
+
+
 def _read_yaml(reader: Reader, text: Traced, view: View) -> None:
     roots = documents(text, reader.files.place(text.at).path)
     maps = kubernetes.config_maps(roots)
@@ -118,6 +143,10 @@ def _read_yaml(reader: Reader, text: Traced, view: View) -> None:
             compose.read_services(reader, root.get("services"), view)
         else:
             _walk(reader, root, maps, view, set())
+    for key, value in (pair for data in maps.values() for pair in data.pairs()):
+        span = STARTS_VLLM.search(value.word) and value.extent
+        if span and not any(span.start <= start < span.end for start, _ in reader.understood):
+            _read_embedded(reader, value.text, key.word, View())  # no container led to it
 
 
 def _walk(
@@ -139,13 +168,14 @@ def _walk(
                     kubernetes.read_container(reader, item, pod, maps, indexes)
     elif "image" in pairs and ("args" in pairs or pairs.get("command", Node()).items()):
         return kubernetes.read_container(reader, node, node, maps)
+    job = Found(env=kubernetes.mapping_variables(pairs.get("env") or pairs.get("envs") or Node()))
     for key, value in pairs.items():
         if key in EMBEDDED_KEYS and value.is_scalar:
             _read_yaml(reader, value.text, view)
         elif key in COMMAND_KEYS and STARTS_VLLM.search(value.word):
-            reader.script(kubernetes.word_of(value), Found(), view)
+            reader.script(kubernetes.word_of(value), job, view)
         elif key in COMMAND_KEYS and value.items():
-            reader.command([*map(kubernetes.word_of, value.items())], Found(), view)
+            reader.command([*map(kubernetes.word_of, value.items())], job, view)
     for child in node.children():
         _walk(reader, child, maps, view, done)
     return None
