@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from support import catalogue, llama, model_folder, read_config, write
+from support import catalogue, host_file, llama, model_folder, read_config, write
 
 
 @pytest.fixture(autouse=True)
@@ -14,12 +14,33 @@ def local_catalogue(monkeypatch):
         write(f"hub/models--org--{name}/snapshots/0/config.json", llama())
 
 
-@pytest.mark.parametrize("source", ["org/Model", "ORG/model", "https://huggingface.co/org/Model/"])
+@pytest.mark.parametrize(
+    "source",
+    [
+        "org/Model",
+        "ORG/model",
+        "https://huggingface.co/org/Model/",
+        "hf://org/Model",
+        "hf.co/org/Model/blob/main/config.json",
+    ],
+)
 @pytest.mark.parametrize("target", ["", "--gpu l40s"])
 def test_a_model_gets_its_recipe(cli, source, target):
     assert cli(f"convert {source} {target}").status == 0
     assert read_config()["trust-remote-code"] is True
     assert cli(f"explain {source} --gpu h100:8").status == 0
+
+
+def test_an_edit_makes_only_its_own_value_the_users(cli):
+    cli(
+        f"convert smollm2-cpu --host-file {host_file(nodes=1, flags='avx2')} --concurrency 8 -o cpu"
+    )
+    path = Path("cpu/config.yml")
+    written = path.read_text()
+    for added, dtype in (("port: 1\n", None), ("dtype: float16\n", "float16")):
+        path.write_text(written + added)
+        assert cli("convert cpu/config.yml --gpu h100 -o gpu").status == 0
+        assert read_config("gpu/config.yml").get("dtype") == dtype
 
 
 def test_a_hub_url_keeps_its_revision(cli):

@@ -105,6 +105,26 @@ def test_the_flags_that_a_chart_works_out(cli, values, flags):
     assert flags.items() <= converted(cli, "values.yaml", values)["config"].items()
 
 
+def test_a_new_section_of_a_chart_keeps_prefix_caching_on(cli):
+    write("values.yaml", "servingEngineSpec:\n  modelSpec:\n  - modelURL: a\n")
+    assert cli("convert values.yaml --in-place --set max-num-seqs=4").status == 0
+    added = read_config("values.yaml")["servingEngineSpec"]["modelSpec"][0]["vllmConfig"]
+    assert added == {"enablePrefixCaching": True, "maxNumSeqs": 4}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"#SBATCH --exclusive -N1 --gres=gpu:1\n{SERVE} -tp 2",
+        f"#SBATCH --gpus-per-task 1\n{SERVE} -tp 2",
+        "decode:\n  parallelism: {tensor: 1}\n"
+        "  containers: [{modelCommand: vllmServe, args: [org/m, -tp, '2']}]",
+    ],
+)
+def test_gpus_that_are_asked_for_in_other_words(cli, text):
+    assert cli("check --format json", write("job", text)).codes == {"resources-mismatch"}
+
+
 def test_a_charts_api_key_stays_required(cli):
     values = "servingEngineSpec: {vllmApiKey: abc, modelSpec: [{modelURL: a}]}"
     assert converted(cli, "values.yaml", values)["env"] == {"VLLM_API_KEY": "${VLLM_API_KEY}"}

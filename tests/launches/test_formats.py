@@ -192,6 +192,11 @@ def test_our_own_deployment_files_give_the_launch_back(cli, options, names):
     assert cli("check ours --format json").json["findings"] == []
 
 
+def test_an_empty_file_in_a_config_map_is_there(cli):
+    cli("convert qwen3-8b-h100 --emit kubernetes -o ours")
+    assert launch(cli, "ours/kubernetes.yml")["config"]["model"] == "Qwen/Qwen3-8B"
+
+
 FOREIGN = {
     "db/config.yml": "host: db\nPort: 5432\nuser: me\nssl-certfile:\n",
     "train/config.yml": "model: org/m\nseed: 1\ndtype: bf16\nlr: 0.1\nepochs: 2\nrevision: 1.10\n",

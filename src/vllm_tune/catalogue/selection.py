@@ -15,8 +15,8 @@ from vllm_tune.catalogue.sources import read_source, without_features
 from vllm_tune.errors import TuneError, UnreachableError, UsageError
 
 HUB_URL = (
-    r"(?i)(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/(?!datasets/|spaces/)([\w.-]+(?:/[\w.-]+)?)"
-    r"(?:/tree/([\w.-]+))?/?(?:[?#].*)?"
+    r"(?i)(?:hf://|(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/)(?!datasets/|spaces/)"
+    r"([\w.-]+(?:/[\w.-]+)?)(?:/(?:tree|blob)/([\w.-]+)(?:/config\.json|/README\.md)?)?/?(?:[?#].*)?"
 )
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 FILE_SUFFIX = r"(?i)\.(ya?ml|json|sh|bash|txt|md|service|slurm|sbatch)$"

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from vllm_tune.formats.seal import read_seal
+from vllm_tune.formats.seal import DECISION, Seal, mark_of, read_seal
 from vllm_tune.settings.launch import Origin
 
 REMARK = re.compile(
@@ -26,10 +26,19 @@ class Remark(NamedTuple):
 
 
 def read_remarks(text: str, is_env: bool) -> Iterator[Remark]:
-    """In an edited file any value may be the editor's, so only the user's own keep their remark."""
+    """A remark on a value that was edited since says nothing of it."""
     seal = read_seal(text)
     for match in REMARK.finditer(text):
-        origin = Origin[match["origin"].upper()]
-        if origin is Origin.USER or not seal or seal.is_intact:
-            key = match["removed"] or match["key"]
+        origin, key = Origin[match["origin"].upper()], match["removed"] or match["key"]
+        if not seal or seal.is_intact or _still_holds(match, key, seal):
             yield Remark(key, is_env, origin, match["reason"], match["was"])
+
+
+def _still_holds(remark: re.Match[str], key: str, seal: Seal) -> bool:
+    name = re.escape(key.removeprefix("no-")).replace("\\-", "[-_]")
+    times = len(re.findall(rf"(?m)^(?:export |no[-_])?{name}[.:=]", remark.string))
+    if remark["removed"]:
+        return times == 0
+    decision = DECISION.match(remark.string, remark.start())
+    is_unchanged = decision is not None and mark_of(decision) in seal.decided and times == 1
+    return is_unchanged or remark["origin"] == "user"

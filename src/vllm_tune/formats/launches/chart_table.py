@@ -34,7 +34,11 @@ class Chart(NamedTuple):
     # Variables by name, besides a container's `env`.
     variables: str = ""
     image: tuple[str, ...] = ("image",)
+    # What an edit must put in a section that it adds, to keep what held without that section.
+    new_sections: Mapping[str, Mapping[str, object]] = {}
     gpus: str = ""
+    # What multiplies `gpus`.
+    gpu_factor: Callable[[Get], int] = lambda _: 1
     cpus: str = ""
     memory: str = ""
     # Options in `args` that the front end takes itself, and the flag that each becomes, if any.
@@ -47,7 +51,9 @@ def _stack_flags(get: Get) -> Flags:
         yield "distributed-executor-backend", "ray"
         if stages := get("vllmConfig.pipelineParallelSize").word:
             yield "pipeline-parallel-size", stages
-    elif get("vllmConfig") and not get("vllmConfig.enablePrefixCaching"):
+    if not get("vllmConfig"):
+        yield "enable-prefix-caching", True
+    elif not (has_ray or get("vllmConfig.enablePrefixCaching")):
         yield "enable-prefix-caching", False
     if template := get("chatTemplate").word:
         yield "chat-template", template if has_ray else f"/templates/{template}"
@@ -71,13 +77,19 @@ def _llm_d_flags(get: Get) -> Flags:
         yield "model", posixpath.join(mount, path.partition("/")[2])
     elif scheme == "pvc+hf":
         yield "model", "/".join(path.split("/")[-2:])
+    local, workers = _llm_d_replicas(get), count(get("^^parallelism.workers").word) or 1
+    if not get("^^parallelism.data") and get("^^parallelism.dataLocal") and local * workers > 1:
+        yield "data-parallel-size", local * workers
+    if not get("^^parallelism.dataLocal") and local > 1:
+        yield "data-parallel-size-local", local
+
+
+def _llm_d_replicas(get: Get) -> int:
+    """In one pod."""
     data, local, workers = (
         count(get(f"^^parallelism.{key}").word) for key in ("data", "dataLocal", "workers")
     )
-    if local and not data and local * (workers or 1) > 1:
-        yield "data-parallel-size", local * (workers or 1)
-    if data and not local and data > (workers or 1):
-        yield "data-parallel-size-local", data // (workers or 1)
+    return local or (data or 1) // (workers or 1) or 1
 
 
 def _kserve_flags(get: Get) -> Flags:
@@ -146,6 +158,7 @@ CHARTS = (
         secrets={"hf_token": "HF_TOKEN", "^^vllmApiKey": "VLLM_API_KEY"},
         args="vllmConfig.extraArgs",
         image=("repository", "tag"),
+        new_sections={"vllmConfig": {"enablePrefixCaching": True}},
         gpus="requestGPU",
         cpus="limitCPU",
         memory="limitMemory",
@@ -160,6 +173,10 @@ CHARTS = (
             flags=_LLM_D,
             derived=_llm_d_flags,
             secrets={"/modelArtifacts.authSecretName": "HF_TOKEN"},
+            gpus="^^parallelism.tensor",
+            gpu_factor=lambda get: (
+                0 if get("/accelerator.type").word == "cpu" else _llm_d_replicas(get)
+            ),
         )
         for role in ("prefill", "decode")
     ),

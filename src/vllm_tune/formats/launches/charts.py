@@ -57,13 +57,14 @@ class _Server(NamedTuple):
             return
         gpus, cpus = self.get(chart.gpus).text, quantities.cpus(self.get(chart.cpus).word)
         memory = quantities.memory_bytes(self.get(chart.memory).word, base=1000)
+        factor = chart.gpu_factor(self.get)
         base = Found(
             at=node.at,
             image=str(joined(filter(None, names), ":")),
             resources=Resources(
-                gpus=quantities.count(gpus) or None, cpus=cpus, memory_bytes=memory
+                gpus=(quantities.count(gpus) or 0) * factor or None, cpus=cpus, memory_bytes=memory
             ),
-            gpu_counts=(gpus,) if gpus else (),
+            gpu_counts=(gpus,) if gpus and factor == 1 else (),
             fields=tuple(self._entries()),
             env={
                 name: Variable(Traced(placeholder(name)))
@@ -110,7 +111,11 @@ class _Server(NamedTuple):
             return _nested(chart.variables, {key: setting.value}) if chart.variables else None
         if chart.keywords:
             return _nested(chart.keywords, {key.replace("-", "_"): setting.value})
-        return _nested(own[-1], setting.value) if own else _nested(chart.args, list(words))
+        path, value = (own[-1], setting.value) if own else (chart.args, list(words))
+        section, _, name = path.partition(".")
+        if section in chart.new_sections and not self.get(section):
+            return {section: {**chart.new_sections[section], name: value}}
+        return _nested(path, value)
 
 
 def _plain(entry: Entry) -> Entry:

@@ -66,7 +66,8 @@ class Files:
         def open_file(name: str) -> Traced | None:
             shown = name if os.path.isabs(path) else os.path.relpath(name)
             inside = os.path.relpath(name, folder)
-            return self.open(shown) or (None if inside.startswith("..") else self.open(inside))
+            text = self.open(shown)
+            return self.open(inside) if text is None and not inside.startswith("..") else text
 
         return View(open_file, folder)
 
@@ -100,7 +101,7 @@ def container_view(mounts: Mapping[str, Open], folder: str = "") -> View:
     def open_file(path: str) -> Traced | None:
         for point in sorted(points, key=len, reverse=True):
             is_below = f"{path}/".startswith(f"{point.rstrip('/')}/")
-            if is_below and (text := points[point](path[len(point) :].lstrip("/"))):
+            if is_below and (text := points[point](path[len(point) :].lstrip("/"))) is not None:
                 return text
         return None
 

@@ -17,7 +17,7 @@ from vllm_tune.settings.placeholders import NAME, placeholder, unknown
 
 CONTINUATION = r"\\\n(?:[ \t]*[#;].*\n)*"
 DIRECTIVE = re.compile(r"(?m)^[ \t]*(\w+)[ \t]*=[ \t]*(.*\S|)")
-SLURM_OPTION = re.compile(r"(?m)^#SBATCH[ \t]+(-[\w-]+)[= \t]+([^\s#]+)")
+SLURM_OPTION = re.compile(r"(?<=\s)(--[\w-]+|-[A-Za-z])[= \t]*([^\s#-][^\s#]*)?")
 
 
 def read_unit(reader: Reader, text: Traced, disk: View) -> None:
@@ -89,9 +89,15 @@ def read_script(reader: Reader, text: Traced, view: View) -> None:
 
 def _with_slurm_limits(text: Traced) -> Found:
     """What one node of the job gets."""
-    options = {line[1]: text.group(line, 2) for line in SLURM_OPTION.finditer(text)}
+    lines = text.matches(r"(?m)^#SBATCH[^#\n]*")
+    options = {m[1]: line.group(m, 2) for line in lines for m in SLURM_OPTION.finditer(line)}
     is_one_node = options.get("--nodes", options.get("-N", "1")) == "1"
-    stated = options.get("--gpus-per-node") or (options.get("--gpus") if is_one_node else None)
+    is_one_task = all(
+        options.get(key, "1") == "1" for key in ("-n", "--ntasks", "--ntasks-per-node")
+    )
+    keys = ["--gpus-per-node", *(["--gpus", "-G"] if is_one_node else [])]
+    keys += ["--gpus-per-task"] if is_one_task else []
+    stated = next(filter(None, map(options.get, keys)), None)
     gres = options.get("--gres", Traced()).matches(r"gpu:[^,]*")
     counts = tuple((stated or next(gres, Traced())).matches(r"(?<![^:])\d+$"))
     memory = options.get("--mem", "")

@@ -129,7 +129,7 @@ class Container:
             data = {k.word: v for k, v in self.maps.get(source.get("name").word, Node()).pairs()}
             keys = {item.get("path").word: item.get("key").word for item in source.each("items.*")}
             files |= {path: data.get(key, Node()) for path, key in keys.items()} or data
-        return lambda rest: files.get(f"{below}/{rest}".strip("/"), Node()).text or None
+        return lambda rest: node.text if (node := files.get(f"{below}/{rest}".strip("/"))) else None
 
 
 def read_container(
@@ -160,11 +160,11 @@ def with_resources(base: Found, resources: Node) -> Found:
     stated = [pair for side in ("requests", "limits") for pair in resources.get(side).pairs()]
     gpus = tuple(value.text for key, value in stated if ACCELERATORS.fullmatch(key.word))
     limits = Resources(
-        gpus=quantities.count(gpus[-1]) if gpus else None,
+        gpus=quantities.count(gpus[-1]) if gpus else base.resources.gpus,
         cpus=quantities.cpus(resources.get("limits.cpu").word),
         memory_bytes=quantities.memory_bytes(resources.get("limits.memory").word, base=1000),
     )
-    return base._replace(resources=limits, gpu_counts=gpus) if stated else base
+    return base._replace(resources=limits, gpu_counts=gpus or base.gpu_counts) if stated else base
 
 
 def _env_item(setting: Setting, _: Sequence[str]) -> object:
