@@ -191,6 +191,14 @@ def test_the_sources_image_is_kept_or_the_change_is_told(cli, named, image):
     assert container()["image"] == read_config("compose.yml")["services"]["a"]["image"] == image
 
 
+@pytest.mark.parametrize(
+    "old", ["--image mirror.example/vllm/vllm-openai:v0.11.0", "--vllm-version 0.11.0"]
+)
+def test_an_old_release_is_given_no_flag_that_it_may_refuse(cli, old):
+    assert "a stop aborts" in cli(f"convert qwen3-8b-h100 --emit kubernetes {old}").err
+    assert "--shutdown-timeout" not in Path("kubernetes.yml").read_text()
+
+
 def test_the_rocm_image_starts_where_its_examples_are(cli):
     recipe = write("r.json", rendering("--chat-template examples/tools.jinja", "mi300x"))
     cli("convert --emit kubernetes --emit compose --name a", recipe)
@@ -284,6 +292,7 @@ def test_real_tools_accept_the_files(cli, kind, command, recipe):
         ("qwen3-8b-h100 --gpu h100:2 --env A=b", "kubernetes", "kubernetes.yml"),
         ("qwen3-8b-h100 --gpu h100:2 --env A=b", "compose", "compose.yml"),
         ("qwen3-8b-h100 --gpu h100:2 --env A=b", "systemd", "a.service"),
+        ("qwen3-8b-h100", "kubernetes", "kubernetes.yml"),
         ("qwen3-8b-xeon6 --cpu xeon6", "kubernetes", "kubernetes.yml"),
         ("nodes.json", "kubernetes", "kubernetes.yml"),
         ("roles.json", "kubernetes", "kubernetes.yml"),

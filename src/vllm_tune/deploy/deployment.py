@@ -1,6 +1,7 @@
 """What Kubernetes, Compose and systemd files have in common."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,8 +11,10 @@ from vllm_tune.deploy.plan import Plan, Process
 from vllm_tune.errors import CannotRunError, UsageError
 from vllm_tune.hardware.accelerators import accelerator_of, platform_of
 from vllm_tune.hardware.host import Accelerator, Host
+from vllm_tune.settings.flags import known_releases
 from vllm_tune.settings.launch import Launch
 from vllm_tune.settings.ranks import Layout, local_ranks
+from vllm_tune.settings.release import Version, format_version
 from vllm_tune.units import GIB, MIB, ceil_div, round_up
 
 PLATFORMS = ("cuda", "rocm", "xpu", "cpu")
@@ -137,7 +140,20 @@ def stop_seconds(launch: Launch) -> int:
     return drain_seconds(launch) + EXIT_SECONDS
 
 
-def serve_arguments(launch: Launch, address: str = "0.0.0.0") -> list[str]:
+def serve_arguments(launch: Launch, release: Version, address: str = "0.0.0.0") -> list[str]:
     """What a deployment adds to serve.sh."""
-    drain = [] if DRAIN in launch.flags else [f"--{DRAIN}", str(DRAIN_SECONDS)]
-    return ["--host", address, *drain]
+    is_needed = DRAIN not in launch.flags and _can_drain(release)
+    return ["--host", address, *([f"--{DRAIN}", str(DRAIN_SECONDS)] if is_needed else [])]
+
+
+def drain_notes(launch: Launch, release: Version) -> Iterator[str]:
+    if DRAIN not in launch.flags and not _can_drain(release):
+        yield (
+            f"vLLM {format_version(release)} may refuse {DRAIN}, so a stop aborts the requests in "
+            f"flight. If it takes the flag, add --set {DRAIN}={DRAIN_SECONDS}."
+        )
+
+
+def _can_drain(release: Version) -> bool:
+    """Every release that we have a table for takes the flag."""
+    return release >= min(known_releases())

@@ -3,7 +3,8 @@
 import re
 from typing import NamedTuple
 
-from vllm_tune.deploy.deployment import Deployment
+from vllm_tune.deploy.deployment import Deployment, drain_notes
+from vllm_tune.settings.release import Version, require_version
 
 REPOSITORIES = {
     "cuda": "vllm/vllm-openai",
@@ -18,32 +19,45 @@ EXAMPLES_FOLDER, ROCM_EXAMPLES_FOLDER = "/vllm-workspace", "/app/vllm"
 
 class Image(NamedTuple):
     name: str
-    notes: tuple[str, ...] = ()
+    # The one in an official image's tag, and else the target.
+    release: Version
+    notes: tuple[str, ...]
 
 
 def choose_image(deployment: Deployment) -> Image:
     """The user's, else the source's. vLLM's own `latest` is pinned to the target release."""
-    if deployment.chosen_image:
-        return Image(deployment.chosen_image)
+    chosen, plan = deployment.chosen_image, deployment.plan
+    name, note = (chosen, None) if chosen else _source_image(deployment)
+    release = _release_of(name) or plan.table.version
+    notes = filter(None, [note, *drain_notes(plan.processes[0].launch, release)])
+    return Image(name, release, tuple(notes))
+
+
+def _source_image(deployment: Deployment) -> tuple[str, str | None]:
+    """With a note, if the user might expect another."""
     plan, release = deployment.plan, _release_image(deployment)
     # Some recipes give the whole `docker pull` command.
     *_, named = ["", *(plan.processes[0].launch.image or plan.recipe.image).split()]
     repository, _, tag = named.removeprefix("docker.io/").partition(":")
     is_official = repository in REPOSITORIES.values()
     if not named or named == release:
-        return Image(release)
+        return release, None
     if is_official and repository != REPOSITORIES[deployment.platform]:
-        return Image(release, (f"{named} is for other hardware, so the image is {release}.",))
+        return release, f"{named} is for other hardware, so the image is {release}."
     if is_official and tag in LATEST_TAGS:
-        return Image(release, (f"{named} moves, so the image is pinned to {release}.",))
-    version = re.match(r"v(\d+\.\d+\.\d+)", tag) if is_official else None
-    if version and version[1] == plan.table.label:
-        return Image(named)
-    note = (
+        return release, f"{named} moves, so the image is pinned to {release}."
+    if _release_of(named) == plan.table.version:
+        return named, None
+    return named, (
         f"The image is the source's own, {named}, and the config was checked for vLLM "
         f"{plan.table.label}. If they differ, add --vllm-version, or --image {release}."
     )
-    return Image(named, (note,))
+
+
+def _release_of(image: str) -> Version | None:
+    """Under any registry, since clusters pull through mirrors."""
+    tag = re.search(r"(?:^|/)vllm-openai[\w-]*:v(\d+\.\d+\.\d+)", image)
+    return require_version(tag[1]) if tag else None
 
 
 def _release_image(deployment: Deployment) -> str:

@@ -61,7 +61,7 @@ def render_compose(deployment: Deployment) -> Rendered:
     service: dict[str, Any] = {
         "image": _literal(image.name),
         "entrypoint": ["/bin/sh", f"{MOUNT}/{SERVE}"],
-        "command": common.serve_arguments(launch),
+        "command": common.serve_arguments(launch, image.release),
         "ports": [{"host_ip": _address(launch), "published": str(port), "target": port}],
         "environment": {"HF_TOKEN": None, **required},
         # A changed label makes `docker compose up` recreate the container.
@@ -146,7 +146,8 @@ def render_systemd(deployment: Deployment) -> Rendered:
     launch, folder = process.launch, f"{MOUNT}/{name}"
     needed = needed_variables(deployment.plan, process.server.name)
     variables = ", ".join(dict.fromkeys(["HF_TOKEN", *needed]))
-    arguments = " ".join(common.serve_arguments(launch, _address(launch))).replace("%", "%%")
+    release = deployment.plan.table.version
+    arguments = " ".join(common.serve_arguments(launch, release, _address(launch)))
     paths = named_paths(deployment, launch)
     waits = "".join(f"RequiresMountsFor={_quoted(p.written)}\n" for p in paths if not p.is_relative)
     unit = f"""\
@@ -163,7 +164,7 @@ WorkingDirectory={folder}
 Environment=HOME=/var/lib/vllm PATH=/opt/vllm/bin:/usr/local/bin:/usr/bin:/bin
 # For {variables}, and for PATH if vLLM is elsewhere. Keep it out of git.
 EnvironmentFile=-{folder}/secrets.env
-ExecStart=/bin/sh {folder}/{SERVE} {arguments}
+ExecStart=/bin/sh {folder}/{SERVE} {arguments.replace("%", "%%")}
 Restart=always
 RestartSec=10
 # SIGTERM goes to the API server alone, so that its workers can finish the requests in flight.
@@ -179,7 +180,7 @@ WantedBy=multi-user.target
         f"{path}, which the user vllm must find at {posixpath.join(folder, path.written)}."
         for path in paths
     )
-    return Rendered({f"{name}.service": unit}, tuple(notes))
+    return Rendered({f"{name}.service": unit}, (*notes, *common.drain_notes(launch, release)))
 
 
 def _quoted(path: str) -> str:

@@ -14,7 +14,7 @@ from vllm_tune.deploy.kubernetes.objects import Object, Role
 from vllm_tune.deploy.plan import Process
 from vllm_tune.errors import UsageError
 from vllm_tune.formats.config_yml import render_config
-from vllm_tune.formats.scripts import render_env, render_serve
+from vllm_tune.formats.scripts import SOURCED, render_env, render_serve
 from vllm_tune.hardware.host import Host
 from vllm_tune.settings.launch import Launch, Origin
 from vllm_tune.settings.placeholders import names_in
@@ -50,7 +50,7 @@ def pod_files(deployment: Deployment, role: Role) -> dict[str, str]:
             files[folder + BINDER] = Path(__file__).with_name(BINDER).read_text(encoding="utf-8")
         launch, given = process.launch.without(hidden), process.given.without(hidden)
         files[folder + CONFIG] = render_config(launch, given, table)
-        files[folder + ENV] = render_env(launch, given)
+        files[folder + ENV] = SOURCED + render_env(launch, given)
         files[folder + SERVE] = render_serve(launch, table, setup)
     return files
 
@@ -77,10 +77,11 @@ def _wait_seconds(launch: Launch) -> int:
 def container(deployment: Deployment, role: Role, processes: list[Process]) -> Object:
     launch = processes[0].launch
     folder = f"{MOUNT}/$(LWS_WORKER_INDEX)" if role.spans_nodes else MOUNT
+    image = choose_image(deployment)
     spec: Object = {
         "name": "vllm",
-        "image": choose_image(deployment).name,
-        "command": ["/bin/sh", f"{folder}/{SERVE}", *common.serve_arguments(launch)],
+        "image": image.name,
+        "command": ["/bin/sh", f"{folder}/{SERVE}", *common.serve_arguments(launch, image.release)],
         "env": _environment(deployment, role, processes),
         "resources": _resources(deployment, launch),
         "lifecycle": {"preStop": {"exec": {"command": ["sleep", str(_wait_seconds(launch))]}}},
