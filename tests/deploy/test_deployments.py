@@ -239,6 +239,19 @@ def test_what_the_config_names_is_mounted_or_asked_for(cli):
     assert Path("out", binds[f"{base}/weights"], "config.json").exists()
 
 
+def test_an_adapter_in_json_is_mounted_and_a_module_is_asked_for(cli):
+    adapter = json.dumps({"name": "sql", "path": "/adapters/sql"})
+    write(
+        "run.sh", f"vllm serve org/m --enable-lora --lora-modules '{adapter}' --middleware my.auth"
+    )
+    assert "middleware names my.auth" in cli("convert run.sh --emit kubernetes --name a").err
+    assert "/adapters/sql" in {mount["mountPath"] for mount in container()["volumeMounts"]}
+
+
+def test_a_container_needs_a_port(cli):
+    assert cli("convert qwen3-8b-h100 --set uds=/run/a.sock --emit compose").status == 2
+
+
 def test_a_downloaded_recipe_is_handed_none_of_our_files(cli):
     private = Path(write("elsewhere/notes.txt", "for our eyes")).absolute()
     page = json.dumps(rendering(f"--chat-template {private}"))

@@ -4,6 +4,7 @@ from support import LLAMA_70B, host_file, model_folder, pod, read_config, source
 from vllm_tune.units import parse_ids
 
 SMALL, LARGE = "source: smollm2-cpu", "source: llama-3.1-8b-xeon6"
+BARE = "source: Qwen/Qwen3-8B, no-recipe: true, machine: box"
 GPU = "source: qwen3-8b-h100, machine: box"
 
 
@@ -61,6 +62,8 @@ def test_gpus_go_by_need_and_around_the_users_choices(convert):
         ("gpu: h100", GPU, "1 free GPU"),
         ("gpu: 'h100:2', set: {port: 9000}", GPU, "both set port 9000"),
         ("gpu: 'h100:2', env: {CUDA_VISIBLE_DEVICES: '1'}", GPU, "of GPU 1"),
+        ("gpu: 'mi300x:2', env: {HIP_VISIBLE_DEVICES: '1'}", BARE, "of GPU 1"),
+        ("vllm-version: 0.36.0", GPU, "without a target"),
         ("host-file: host.json", LARGE, "does not run on its share"),
         ("host-file: host.json, env: {VLLM_CPU_OMP_THREADS_BIND: 0-3}", SMALL, "both bound to CPU"),
     ],
@@ -69,6 +72,11 @@ def test_what_cannot_be_divided_is_refused(convert, defaults, entry, cause):
     host_file(nodes=1, gib=32)
     result = convert(defaults, entry, entry)
     assert (result.status, cause in " ".join(result.err.split())) == (3, True), result.err
+
+
+def test_one_machine_has_one_description(convert):
+    result = convert(f"{LARGE}, machine: box", "cpu: xeon6", f"host-file: {host_file()}")
+    assert (result.status, "differently" in result.err) == (3, True)
 
 
 @pytest.mark.parametrize("apart", [("machine: a", "machine: b"), ("emit: [kubernetes]",) * 2])

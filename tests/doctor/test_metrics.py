@@ -237,6 +237,34 @@ def test_replicas_are_added_up_and_compared(cli, second, is_uneven):
     assert [busy in f["message"] for f in result.json["findings"][1:]] == [True] * is_uneven
 
 
+def process(started, cpu_s=0):
+    return f"process_start_time_seconds {started}\nprocess_cpu_seconds_total {cpu_s}\n"
+
+
+def test_the_cpu_time_of_a_restart_is_not_a_busy_front_end(doctor):
+    lives = [(100, 1, 90), (110, 1, 90), (10, 2, 30)]
+    assert doctor(scrape(n, 4) + process(*more) for n, *more in lives).codes == {"healthy"}
+
+
+def test_a_load_balancers_address_is_taken_apart(cli):
+    pages = (scrape(1000 * pod + n, 4) + process(pod) for n in range(8) for pod in (1, 2))
+    with web_server(lambda _: (200, {}, next(pages))) as url:
+        result = cli("doctor --format json --window 0.1s --url", url)
+    assert (result.json["observed"]["requests"], result.json["observed"]["in_flight"]) == (14, 8)
+    assert "from 2 servers" in result.json["notes"][0]
+
+
+def test_a_replica_that_stops_answering_is_named_and_left_out(cli):
+    counter, last = itertools.count(), iter([(200, {}, scrape(9000, 4))])
+    with (
+        web_server(lambda _: (200, {}, scrape(next(counter), 4))) as well,
+        web_server(lambda _: next(last, (200, {}, "<html>"))) as gone,
+    ):
+        result = cli("doctor --format json --window 0.1s --url", well, gone)
+    assert (result.codes, result.json["observed"]["requests"]) == ({"healthy"}, 15)
+    assert "only 1 of 16" in result.json["notes"][0]
+
+
 def test_the_observed_load_reaches_a_plan(cli, doctor):
     def loaded(n):
         counters = {"prefix_cache_queries_total": 200 * n, "prefix_cache_hits_total": 50 * n}

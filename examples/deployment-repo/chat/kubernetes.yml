@@ -1,4 +1,4 @@
-# vllm-tune: format 1, file kubernetes.yml, set e3be9556, checksum f6cddcd8
+# vllm-tune: format 1, file kubernetes.yml, set 175999ba, checksum 627c10df
 # Recipe: qwen3-8b-h100 (09fb3b12), for vLLM 0.36.0
 # To regenerate, in the output folder:
 #   vllm-tune convert qwen3-8b-h100 --feature tool_calling --gpu l40s --vllm-version 0.36.0 --input-tokens 1024 --output-tokens 256 --concurrency 32 --set served-model-name=chat --set 'api-key=$VLLM_API_KEY' --emit kubernetes --name chat --replicas 2
@@ -20,6 +20,7 @@ data:
     served-model-name: chat
     # api-key is left out; vLLM reads $VLLM_API_KEY instead
   env.sh: |
+    # shellcheck shell=sh
     # a secret is never written to a file; supply it at launch
     [ -n "${VLLM_API_KEY-}" ] || { echo 'Set and export VLLM_API_KEY first.' >&2; return 1; }
     export VLLM_API_KEY
@@ -52,7 +53,7 @@ spec:
       labels:
         app.kubernetes.io/name: chat
       annotations:
-        vllm-tune/config-hash: e9d51c08
+        vllm-tune/config-hash: 16d5801d
         prometheus.io/scrape: 'true'
         prometheus.io/port: '8000'
         prometheus.io/path: /metrics

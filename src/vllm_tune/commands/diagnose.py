@@ -17,7 +17,7 @@ from vllm_tune.commands.workload_file import HEADING, render_workload
 from vllm_tune.documents.text import read_text
 from vllm_tune.engine.defaults import SEQS, TOKENS
 from vllm_tune.engine.scenario import Scenario
-from vllm_tune.errors import TuneError, UnreachableError, UsageError
+from vllm_tune.errors import TuneError, UsageError
 from vllm_tune.formats.writer import write_all
 from vllm_tune.measure.doctor.advice import examine, under_load
 from vllm_tune.measure.doctor.limits import Settings
@@ -25,7 +25,7 @@ from vllm_tune.measure.doctor.load import observed_workload, provenance
 from vllm_tune.measure.doctor.log import Start
 from vllm_tune.measure.doctor.metrics import Gauges, Observation, observe, observe_servers
 from vllm_tune.measure.doctor.moves import Move
-from vllm_tune.measure.doctor.scrape import Scrape, parse_scrape
+from vllm_tune.measure.doctor.scrape import Scrape, by_replica, parse_scrape
 from vllm_tune.measure.doctor.start_up import (
     as_logged,
     capacity,
@@ -102,8 +102,8 @@ def diagnose(options: DiagnoseOptions, progress: Progress = lambda *_: None) -> 
             predicted = {"kv_cache_tokens": found.kv_cache_tokens, "max_concurrency": concurrency}
     failed = evaluation or as_logged(start, target.table)
     findings = [with_evaluated_change(finding, failed) for finding in findings]
+    seen = _observation(options, start, progress, notes)
     result = Diagnosis(tuple(findings), tuple(notes), logged if options.log else None, predicted)
-    seen = _observation(options, start, progress)
     if options.workload_out:
         _write_workload(Path(options.workload_out), seen, target.workload)
     if not seen:
@@ -148,9 +148,14 @@ def _settings(evaluation: Evaluation | None, start: Start, logged: dict[str, Any
     return Settings(seqs, tokens)
 
 
-def _observation(options: DiagnoseOptions, start: Start, progress: Progress) -> Observation | None:
+def _observation(
+    options: DiagnoseOptions, start: Start, progress: Progress, notes: list[str]
+) -> Observation | None:
     if options.url:
-        return observe_servers(_sample(options.url, options.window, progress))
+        seen = observe_servers(_replicas(_sample(options.url, options.window, progress), notes))
+        if seen.most_running and not seen.steps + seen.tokens:
+            notes.append("No step ended in the window: the engine is hung, or in a very long step.")
+        return seen
     if options.metrics:
         return observe([parse_scrape(read_text(path), path) for path in several(options.metrics)])
     running, waiting, usage = (start.numbers("load", index) for index in range(3))
@@ -158,6 +163,21 @@ def _observation(options: DiagnoseOptions, start: Start, progress: Progress) -> 
         return None
     gauges = Gauges.of(running, waiting, [percent / 100 for percent in usage])
     return Observation(samples=len(usage), **vars(gauges))
+
+
+def _replicas(sampled: Mapping[str, list[Scrape]], notes: list[str]) -> dict[str, list[Scrape]]:
+    replicas: dict[str, list[Scrape]] = {}
+    for address, scrapes in sampled.items():
+        replicas |= (behind := by_replica(address, scrapes))
+        if len(behind) > 1:
+            notes.append(
+                f"{address} answered from {len(behind)} servers. It may have more, so give each "
+                "one's own URL."
+            )
+        if len(scrapes) < SAMPLES:
+            notes.append(f"{address} answered only {len(scrapes)} of {SAMPLES} times.")
+    # One scrape's counters are of a server's whole life, and would swamp the others' window.
+    return {name: scrapes for name, scrapes in replicas.items() if len(scrapes) > 1} or replicas
 
 
 def _metrics_url(address: str) -> str:
@@ -175,7 +195,7 @@ def _sample(
     def scrape(url: str) -> None:
         try:
             scrapes[url].append(parse_scrape(get(url)[1], public_url(url), time.monotonic()))
-        except UnreachableError:
+        except TuneError:
             if not scrapes[url]:  # later on, the server may only be restarting
                 raise
 

@@ -11,10 +11,9 @@ from vllm_tune.deploy.plan import Plan, Process
 from vllm_tune.errors import CannotRunError, UsageError
 from vllm_tune.hardware.accelerators import accelerator_of, platform_of
 from vllm_tune.hardware.host import Accelerator, Host
-from vllm_tune.settings.flags import known_releases
 from vllm_tune.settings.launch import Launch
 from vllm_tune.settings.ranks import Layout, local_ranks
-from vllm_tune.settings.release import Version, format_version
+from vllm_tune.settings.release import Version, format_version, known_releases
 from vllm_tune.units import GIB, MIB, ceil_div, round_up
 
 PLATFORMS = ("cuda", "rocm", "xpu", "cpu")
@@ -80,6 +79,10 @@ class Deployment(NamedTuple):
 
 
 def describe(plan: Plan, output: Output) -> Deployment:
+    if plan.processes[0].launch.text("uds") and set(output.emit) != {"systemd"}:
+        raise UsageError(
+            "with uds, vLLM opens no port for a container's probes and clients", "Add --unset uds."
+        )
     return Deployment(
         plan=plan,
         name=_name(plan, output.name),

@@ -33,14 +33,15 @@ def _where_from(launch: Launch, path: str) -> str:
             f"It is in vLLM's source tree, and under {IMAGE_FOLDER} in its images "
             "(ROCm: /app/vllm); start vLLM there, or copy the file."
         )
-    review = " It is code that vLLM runs, so read it first." * path.endswith(".py")
+    review = " It is code that vLLM runs, so read it first." if path.endswith(".py") else ""
     command = f"hf download {launch.text('model')} {path} --local-dir ."
     return f"Such files come from the model's repository: `{command}`.{review}"
 
 
 def notices(launch: Launch, is_remote: bool) -> Iterator[str]:
     for key, path in named_files(launch).items():
-        yield f"{key} names {path}, which must exist where vLLM starts. {_where_from(launch, path)}"
+        hint = "" if os.path.isfile(path) else f" {_where_from(launch, path)}"
+        yield f"{key} names {path}, which must exist where vLLM starts.{hint}"
     if is_remote:
         keys = [key for key in CODE_FLAGS if launch.flags.get(key)]
         keys += (name for name in launch.env if re.fullmatch(CODE_VARIABLES, name))

@@ -50,6 +50,7 @@ def render(
         return Rendered(texts)
     from vllm_tune.deploy.deployment import describe
     from vllm_tune.deploy.kubernetes import render_kubernetes
+    from vllm_tune.deploy.paths import module_notes
     from vllm_tune.deploy.single_host import render_compose, render_systemd
 
     emitters = {
@@ -60,4 +61,6 @@ def render(
     deployment = describe(plan, output)
     parts = [emit(deployment) for kind, emit in emitters.items() if kind in output.emit]
     texts |= {name: f"{heading}\n{text}" for part in parts for name, text in part.texts.items()}
-    return Rendered(texts, tuple(dict.fromkeys(note for part in parts for note in part.notes)))
+    notes = [note for part in parts for note in part.notes]
+    notes += (note for process in plan.processes for note in module_notes(process.launch))
+    return Rendered(texts, tuple(dict.fromkeys(notes)))

@@ -42,6 +42,10 @@ KINDS = {
     }.items()
     for key in keys.split()
 }
+IMPORT_FLAGS = (
+    *("middleware", "logits-processors"),
+    *("worker-cls", "worker-extension-cls", "scheduler-cls"),
+)
 NOT_PATHS = ("root-path", "served-model-name")
 # Every image has these, and a mount would hide what it keeps there.
 IN_THE_IMAGE = re.compile(
@@ -86,7 +90,21 @@ def _texts(key: str, value: Value) -> Iterator[str]:
         for field, item in fields:
             yield from _texts(key, item) if field not in ("name", "base_model_name") else ()
     elif isinstance(value, str) and not is_deferred(value):
-        yield value.split("=", 1)[-1] if key == "lora-modules" else value
+        yield _adapter_path(value) if key == "lora-modules" else value
+
+
+def _adapter_path(module: str) -> str:
+    """vLLM takes `name=path`, or a JSON object."""
+    field = re.search(r'"path"\s*:\s*"([^"]*)"', module)
+    return field[1] if field else module.split("=", 1)[-1]
+
+
+def module_notes(launch: Launch) -> Iterator[str]:
+    """Code that is named by its import path, which says nothing of where its files are."""
+    for key in IMPORT_FLAGS:
+        for name in _texts(key, launch.flags.get(key)):
+            if "." in name and not name.startswith("vllm."):
+                yield f"{key} names {name}, so install that where vLLM runs, or in its image."
 
 
 def _named_path(deployment: Deployment, launch: Launch, key: str, text: str) -> NamedPath | None:

@@ -11,14 +11,21 @@ from vllm_tune.hardware.host import Accelerator
 from vllm_tune.settings.launch import Origin, variable
 from vllm_tune.settings.ranks import local_ranks
 
+# The variables that choose a platform's GPUs. We write the first.
+MASKS = {
+    "cuda": ("CUDA_VISIBLE_DEVICES",),
+    "rocm": ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
+    "xpu": ("ZE_AFFINITY_MASK",),
+}
+
 
 def divide_gpus(tenants: Sequence[Tenant]) -> dict[str, Plan]:
     if not tenants:
         return {}
     gpus = tenants[0].scenario.gpus
-    mask = "ZE_AFFINITY_MASK" if gpus[0].platform == "xpu" else "CUDA_VISIBLE_DEVICES"
-    placed = [t for t in tenants if mask in t.launch.env and t.launch.origin(mask) > Origin.RECIPE]
-    taken = _gpus_of(placed, mask)
+    masks = MASKS.get(gpus[0].platform, MASKS["cuda"])
+    placed = [tenant for tenant in tenants if _chosen(tenant, masks)]
+    taken = _gpus_of(placed, masks)
     free = [index for index in range(len(gpus)) if str(index) not in taken]
     others = [tenant for tenant in tenants if tenant.name not in {t.name for t in placed}]
     counts = {tenant.name: _fewest_gpus(tenant, gpus) for tenant in others}
@@ -37,17 +44,25 @@ def divide_gpus(tenants: Sequence[Tenant]) -> dict[str, Plan]:
     for tenant in sorted(others, key=lambda tenant: -counts[tenant.name]):
         own, free = free[: counts[tenant.name]], free[counts[tenant.name] :]
         plan = tenant.build(tenant.scenario.host, tuple(gpus[index] for index in own))
-        visible = variable(mask, ",".join(map(str, own)), SHARED)
+        # A recipe's other mask would contradict ours, or renumber the devices under it.
+        visible = [variable(masks[0], ",".join(map(str, own)), SHARED)]
+        visible += (variable(mask, None, SHARED) for mask in masks[1:] if mask in tenant.launch.env)
         scenario = replace(plan.processes[0].evaluation.scenario, gpus=gpus)
-        plans[tenant.name] = changed(plan, [visible], scenario)
+        plans[tenant.name] = changed(plan, visible, scenario)
     return plans | {tenant.name: tenant.alone for tenant in placed}
 
 
-def _gpus_of(tenants: Sequence[Tenant], mask: str) -> set[str]:
+def _chosen(tenant: Tenant, masks: Sequence[str]) -> str:
+    launch = tenant.launch
+    own = (mask for mask in masks if mask in launch.env and launch.origin(mask) > Origin.RECIPE)
+    return next((launch.env[mask] for mask in own), "")
+
+
+def _gpus_of(tenants: Sequence[Tenant], masks: Sequence[str]) -> set[str]:
     """The GPUs that users chose. Servers may share one if their fractions leave room."""
     users: dict[str, list[Tenant]] = {}
     for tenant in tenants:
-        for device in tenant.launch.env[mask].split(","):
+        for device in _chosen(tenant, masks).split(","):
             users.setdefault(device.strip(), []).append(tenant)
     for device, sharers in users.items():
         total = sum(t.alone.processes[0].evaluation.effective.fraction for t in sharers)

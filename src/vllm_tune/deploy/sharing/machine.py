@@ -15,20 +15,15 @@ def share_machine(tenants: Sequence[Tenant]) -> list[Plan]:
     """Each tenant's plan, in the same order."""
     if several := next((tenant for tenant in tenants if not tenant.alone.is_single), None):
         raise refusal(f"{several.name} has several processes, and needs whole machines")
-    if (
-        len(
-            {
-                (tenant.scenario.host, tenant.scenario.gpus)
-                for tenant in tenants
-                if tenant.scenario.on_gpus
-            }
-        )
-        > 1
-    ):
-        raise refusal("the entries describe one machine's GPUs differently")
     on_cpus = [tenant for tenant in tenants if tenant.scenario.cpu_host]
+    on_gpus = [tenant for tenant in tenants if tenant.scenario.on_gpus]
+    if len(on_cpus) + len(on_gpus) < len(tenants):
+        raise refusal("without a target for each entry, they cannot be given their shares")
+    hosts = {host.allowed_cpus for tenant in tenants if (host := tenant.scenario.host)}
+    if len(hosts) > 1 or len({tenant.scenario.gpus for tenant in on_gpus}) > 1:
+        raise refusal("the entries describe one machine differently")
     plans = {tenant.name: tenant.alone for tenant in tenants}
-    gpu_plans = divide_gpus([tenant for tenant in tenants if tenant.scenario.on_gpus])
+    gpu_plans = divide_gpus(on_gpus)
     plans |= gpu_plans | divide_cpus(on_cpus, list(gpu_plans.values()))
     return list(_with_own_ports(plans).values())
 

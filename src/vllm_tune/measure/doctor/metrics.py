@@ -67,6 +67,7 @@ class EngineLoad(NamedTuple):
     tokens: float
     in_flight: float
     waiting: float
+    seconds: float | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,6 +125,10 @@ class _Fleet(NamedTuple):
     def increase(self, *names: str) -> float:
         return sum(window.increase(name) for window in self.windows for name in names)
 
+    def rate(self, name: str) -> float | None:
+        rates = [w.increase(name) / w.timed_seconds for w in self.windows if w.timed_seconds]
+        return sum(rates) if rates else None
+
     def ratio(self, numerator: str, denominator: str) -> float | None:
         total = self.increase(denominator)
         return self.increase(numerator) / total if total else None
@@ -154,8 +159,6 @@ def observe_servers(servers: Mapping[str, Sequence[Scrape]]) -> Observation:
     windows = [window for name, scrapes in servers.items() for window in _engines(name, scrapes)]
     fleet, gauges = _Fleet(windows), list(map(_gauges, windows))
     busiest = max(gauges, key=lambda engine: (engine.waiting, engine.in_flight))
-    seconds = max(window.timed_seconds or 0 for window in windows) or None
-    generated, requests = fleet.increase("generation_tokens_total"), fleet.increase(REQUESTS)
     gaps = fleet.shares(GAPS)
     blocks, block_size = map(windows[0].cache_setting, ("num_gpu_blocks", "block_size"))
     return Observation(
@@ -165,13 +168,13 @@ def observe_servers(servers: Mapping[str, Sequence[Scrape]]) -> Observation:
         servers=len(servers),
         engines=len(windows),
         loads=tuple(map(_load, windows, gauges)),
-        seconds=seconds,
-        requests=requests,
+        seconds=max(window.timed_seconds or 0 for window in windows) or None,
+        requests=fleet.increase(REQUESTS),
         tokens=fleet.increase(*TOKENS),
         steps=fleet.increase(STEPS),
         preemptions=fleet.increase("num_preemptions_total"),
-        requests_per_s=requests / seconds if seconds else None,
-        output_tokens_per_s=generated / seconds if seconds else None,
+        requests_per_s=fleet.rate(REQUESTS),
+        output_tokens_per_s=fleet.rate("generation_tokens_total"),
         input_tokens=fleet.mean("request_prompt_tokens"),
         output_tokens=fleet.mean("request_generation_tokens"),
         input_shares=fleet.shares("request_prompt_tokens"),
@@ -231,13 +234,15 @@ def _load(window: Window, gauges: Gauges) -> EngineLoad:
         tokens=sum(map(window.increase, TOKENS)),
         in_flight=gauges.in_flight,
         waiting=gauges.waiting,
+        seconds=window.timed_seconds,
     )
 
 
 def _front_end_cpu(window: Window) -> float:
     # Saved scrapes carry no time, but a busy engine takes one step for each gap between tokens.
     seconds = window.timed_seconds or (_Fleet([window]).mean(GAPS) or 0) * window.increase(STEPS)
-    is_known = seconds and len(window.scrapes) > 1
+    # Starting takes CPU time that serving does not.
+    is_known = seconds and len(window.scrapes) > 1 and not window.has_restarted
     return window.increase("process_cpu_seconds_total") / seconds if is_known else 0
 
 

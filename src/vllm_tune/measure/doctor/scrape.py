@@ -24,6 +24,11 @@ class Scrape(NamedTuple):
     def total(self, name: str) -> float:
         return sum(self.series.get(name, {}).values())
 
+    @property
+    def process(self) -> float:
+        """When the server started, which tells it from any other. 0 if the page does not say."""
+        return self.total("process_start_time_seconds")
+
     def engines(self) -> set[Labels]:
         """Data-parallel engines, and the pods of a page that Prometheus has federated."""
         return set(self.series.get("num_requests_running", ()))
@@ -64,13 +69,24 @@ def parse_scrape(text: str, name: str, time_s: float | None = None) -> Scrape:
     return Scrape(dict(series), time_s)
 
 
+def by_replica(address: str, scrapes: Sequence[Scrape]) -> dict[str, list[Scrape]]:
+    """A load balancer's address answers from several servers in turn; a restart never goes back."""
+    turns = [process for process, _ in itertools.groupby(scrape.process for scrape in scrapes)]
+    if len(turns) == len(set(turns)):
+        return {address: list(scrapes)}
+    return {
+        f"{address} #{number}": [scrape for scrape in scrapes if scrape.process == process]
+        for number, process in enumerate(sorted(set(turns)), 1)
+    }
+
+
 class Window:
     """The scrapes of one engine. A single scrape covers the time since the server started."""
 
     def __init__(self, name: str, scrapes: Sequence[Scrape]) -> None:
         self.name, self.scrapes = name, scrapes
-        starts = {scrape.total("process_start_time_seconds") for scrape in scrapes}
-        if len(starts) == 1 and all(starts):  # no restart, so counters give the true order
+        self.has_restarted = len({scrape.process for scrape in scrapes}) > 1
+        if scrapes[0].process and not self.has_restarted:  # so counters give the true order
             self.scrapes = sorted(scrapes, key=lambda s: s.total("iteration_tokens_total_count"))
 
     def _increases(self, name: str) -> Iterator[tuple[Labels, float]]:

@@ -18,6 +18,7 @@ POOR_ACCEPTANCE = 0.3
 FAR_SLOWER = 1.5
 # Uneven by this factor, and by this many standard deviations of an even random split.
 UNEVEN, BEYOND_CHANCE = 1.5, 3
+MOST_OF_THE_WINDOW = 0.75
 GPU_CAUSES = (
     "eager mode (the log shows no graph capture); power or thermal throttling (nvidia-smi -q -d "
     "PERFORMANCE); another process on the GPU; an engine short of CPU, or on the other socket"
@@ -104,11 +105,17 @@ def _evident_causes(server: Evaluation) -> Iterator[tuple[str, str]]:
 
 
 def _imbalance(seen: Observation) -> Iterator[Finding]:
-    if len(seen.loads) < 2:
+    # A replica that was seen for less time has finished fewer requests.
+    loads = [
+        load
+        for load in seen.loads
+        if (load.seconds or 0) >= MOST_OF_THE_WINDOW * (seen.seconds or 0)
+    ]
+    if len(loads) < 2:
         return
     for counted, unit in (("in_flight", "requests in flight"), ("requests", "requests finished")):
         (least, idlest), *_, (most, busiest) = sorted(
-            (getattr(load, counted), load.name) for load in seen.loads
+            (getattr(load, counted), load.name) for load in loads
         )
         if most > UNEVEN * least and most - least > BEYOND_CHANCE * math.sqrt(most + least):
             message = f"{busiest} has {most:,.0f} {unit}, and {idlest} only {least:,.0f}"
