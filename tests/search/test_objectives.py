@@ -132,3 +132,18 @@ def test_size_widens_a_narrow_batch_before_it_adds_hardware(cli):
     write("run.sh", f"vllm serve {model_folder(llama())} --max-num-seqs 4")
     (option,) = cli("size run.sh --gpu h100 --concurrency 64 --format json").json["options"]
     assert option["count"] == 1
+
+
+def test_size_puts_no_more_gpus_in_a_server_than_one_holds(cli):
+    load = "--concurrency 4000 --tpot-sla-ms 20 --gpu gb200,gh200 --format json"
+    offers = cli(f"size qwen3-8b-h100 {load}").json["options"]
+    each = {offer["hardware"]: offer["count"] / offer["servers"] for offer in offers}
+    assert (each["gh200"], each["gb200"] <= 4) == (1, True)
+
+
+def test_a_pooling_model_is_sized_in_requests_and_priced_by_its_input(cli):
+    folder = model_folder(llama(architectures=["LlamaModel"]))
+    words = "--set runner=pooling --target-qps 5 --input-tokens 1000 --gpu h100 --price h100=3.6"
+    assert "Requests/s" in cli(f"size {words}", folder).out
+    (offer,) = cli(f"size {words} --format json", folder).json["options"]
+    assert offer["cost_per_million_tokens"] == pytest.approx(0.001 / 5000 * 1e6, rel=0.01)

@@ -14,7 +14,6 @@ from vllm_tune.units import figure
 
 USAGE = "%(prog)s [SOURCE] [options]"
 MOST_REASONS = 6
-COLUMNS = ("Hardware", "Count", "Servers x layout", "Tokens/s", "TTFT", "TPOT", "Gap", "Room")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -36,12 +35,12 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _print(sizes: Sizes) -> None:
-    is_priced = any(offer.cost_per_hour for offer in sizes.options)
-    heading = (*COLUMNS, *(("Per hour", "Per M tokens") if is_priced else ()))
+    rows = list(map(_row, sizes.options))
+    heading = [name for name in rows[0] if any(row[name] for row in rows)]
     console.say(
         "Predicted. Latencies are p99, in ms; room is the tightest objective over its p99.", ""
     )
-    console.table([heading, *(_row(offer)[: len(heading)] for offer in sizes.options)])
+    console.table([heading, *([row[name] for name in heading] for row in rows)])
     caveats: dict[str, list[str]] = {}
     for offer in sizes.options:
         for text in (
@@ -60,15 +59,23 @@ def _print(sizes: Sizes) -> None:
     print(f"  {console.plain(shlex.join(sizes.options[0].convert))}")
 
 
-def _row(offer: Offer) -> tuple[str, ...]:
+def _row(offer: Offer) -> dict[str, str]:
     found = offer.performance
-    costs = (offer.cost_per_hour, offer.cost_per_million_tokens)
-    return (
-        offer.hardware,
-        str(offer.count),
-        f"{offer.servers} x {offer.layout}",
-        figure(found.output_tokens_per_s),
-        *(figure(latency.p99) for latency in (found.ttft_ms, found.tpot_ms, found.itl_ms)),
-        f"{offer.headroom:.2f}x" if offer.headroom else "",
-        *(f"{cost:,.2f}" if cost else "" for cost in costs),
-    )
+    streams = found.output_tokens > 1
+    return {
+        "Hardware": offer.hardware,
+        "Count": str(offer.count),
+        "Servers x layout": f"{offer.servers} x {offer.layout}",
+        "Requests/s": "" if streams else figure(found.requests_per_s),
+        "Tokens/s": figure(found.output_tokens_per_s) if streams else "",
+        "TTFT": figure(found.ttft_ms.p99),
+        "TPOT": figure(found.tpot_ms.p99) if streams else "",
+        "Gap": figure(found.itl_ms.p99) if streams else "",
+        "Room": f"{offer.headroom:.2f}x" if offer.headroom else "",
+        "Per hour": _money(offer.cost_per_hour),
+        "Per M tokens": _money(offer.cost_per_million_tokens),
+    }
+
+
+def _money(cost: float | None) -> str:
+    return "" if not cost else f"{cost:,.2f}" if cost >= 0.1 else f"{cost:.2g}"

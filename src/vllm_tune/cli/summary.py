@@ -1,9 +1,14 @@
 """What a conversion changed, and what the result is predicted to hold."""
 
+from typing import TYPE_CHECKING
+
 from vllm_tune.cli import console
 from vllm_tune.commands.convert import Conversion
 from vllm_tune.settings.launch import Origin, show
 from vllm_tune.units import figure
+
+if TYPE_CHECKING:
+    from vllm_tune.engine.speed.performance import Performance
 
 
 def print_notes(result: Conversion, prefix: str = "") -> None:
@@ -35,13 +40,17 @@ def print_changes(result: Conversion) -> None:
             f"{found.max_concurrency:.2f} requests of {found.max_model_len:,} tokens."
         )
     if speed := first.performance:
-        console.say(
-            f"Predicted: {figure(speed.output_tokens_per_s)} tokens/s; at p99, TTFT "
-            f"{figure(speed.ttft_ms.p99)} ms, TPOT {figure(speed.tpot_ms.p99)} ms, "
-            f"gap {figure(speed.itl_ms.p99)} ms."
-        )
+        console.say(f"Predicted: {_speed(speed)}.")
         for caveat in speed.caveats:
             console.say(f"  {caveat}.")
+
+
+def _speed(speed: "Performance") -> str:
+    ttft, tpot, gap = (figure(each.p99) for each in (speed.ttft_ms, speed.tpot_ms, speed.itl_ms))
+    if speed.output_tokens == 1:
+        return f"{figure(speed.requests_per_s)} requests/s; at p99, {ttft} ms each"
+    rate = figure(speed.output_tokens_per_s)
+    return f"{rate} tokens/s; at p99, TTFT {ttft} ms, TPOT {tpot} ms, gap {gap} ms"
 
 
 def print_summary(result: Conversion) -> None:

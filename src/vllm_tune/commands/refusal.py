@@ -4,13 +4,12 @@ from dataclasses import replace
 
 from vllm_tune.commands.translate import before_policies
 from vllm_tune.errors import CannotEstimateError, CannotRunError, TuneError
-from vllm_tune.hardware.accelerators import parse_gpu_option, whole_device_ids
-from vllm_tune.hardware.host import Accelerator
+from vllm_tune.hardware.accelerators import largest_server, named_accelerator, whole_device_ids
 from vllm_tune.rules.evaluation import Evaluation
 from vllm_tune.rules.finding import errors
 from vllm_tune.search.fixes import advised
 from vllm_tune.search.knobs import Freedom
-from vllm_tune.search.sizing import GPUS_PER_SERVER, Sizing, smallest
+from vllm_tune.search.sizing import Sizing, smallest
 from vllm_tune.settings.launch import Change
 from vllm_tune.settings.ranks import TP
 
@@ -43,9 +42,9 @@ def _what_would_do(evaluation: Evaluation) -> str:
     """The fewest of the target's own GPUs, else of any of that vendor's."""
     scenario = evaluation.scenario
     source = replace(evaluation, launch=before_policies(evaluation.launch, scenario.release))
-    own: list[tuple[Accelerator, ...]] = [scenario.gpus[:1] * GPUS_PER_SERVER]
-    named = (parse_gpu_option(name) for name in whole_device_ids() if scenario.gpus)
-    others = [gpus * GPUS_PER_SERVER for gpus in named if gpus[0].platform == scenario.platform]
+    own = [largest_server(scenario.gpus[0]) if scenario.gpus else ()]
+    named = map(named_accelerator, whole_device_ids())
+    others = [largest_server(gpu) for gpu in named if gpu.platform == scenario.platform]
     for kinds in (own, others):
         tried = (replace(source, scenario=replace(scenario, gpus=gpus)) for gpus in kinds)
         sizings = [

@@ -16,12 +16,12 @@ from vllm_tune.commands.planning import check_release
 from vllm_tune.commands.translate import Overrides, before_policies, translate
 from vllm_tune.engine.speed.performance import Performance
 from vllm_tune.errors import CannotEstimateError, CannotRunError, UsageError
-from vllm_tune.hardware.accelerators import parse_gpu_option, whole_device_ids
+from vllm_tune.hardware.accelerators import largest_server, parse_gpu_option, whole_device_ids
 from vllm_tune.hardware.processors import parse_cpu_option, server_names
 from vllm_tune.rules.evaluation import evaluate
 from vllm_tune.search.knobs import Freedom
 from vllm_tune.search.objective import Merit
-from vllm_tune.search.sizing import GPUS_PER_SERVER, RuledOut, Sizing, smallest
+from vllm_tune.search.sizing import RuledOut, Sizing, smallest
 from vllm_tune.settings.launch import Origin, show
 from vllm_tune.settings.ranks import Layout, spans_machines
 
@@ -32,7 +32,7 @@ NAMES_HELP = "only these; repeat it, or separate them by commas"
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class SizeOptions(SourceOptions):
     gpu: str | Sequence[str] = target(  # type: ignore[assignment]
-        "NAME[:COUNT]", f"{NAMES_HELP}. COUNT is the most in a server (default: 8)", several, ())
+        "NAME[:COUNT]", f"{NAMES_HELP}. COUNT is the most in a server (usually 8)", several, ())
     cpu: str | Sequence[str] = target("NAME[:CORES]", NAMES_HELP, several, ())  # type: ignore[assignment]
     price: Mapping[str, Any] = group("ranking")(
         "NAME=PER_HOUR", "what one GPU, or one CPU server, costs; ranks by cost", assignments)
@@ -119,8 +119,7 @@ def _kinds(options: SizeOptions) -> list[Kind]:
     kinds = []
     for text in gpus:
         devices = parse_gpu_option(text)
-        is_alone = devices[0].is_mig or devices[0].unified_memory
-        most = len(devices) if ":" in text or is_alone else GPUS_PER_SERVER
+        most = len(devices if ":" in text else largest_server(devices[0]))
         kinds.append(Kind(devices[0].id, is_gpu=True, most=most))
     kinds += (Kind(text.lower(), is_gpu=False) for text in cpus)
     return list(dict.fromkeys(kinds))
@@ -154,7 +153,7 @@ def _smallest(options: DeploymentOptions, inputs: Inputs) -> Sizing | RuledOut:
     given = translate(recipe.servers[0], Overrides.of(options), target.table)
     launch = before_policies(given, target.table)
     if len(recipe.servers) > 1 or spans_machines(launch):
-        raise UsageError("size plans whole servers", "Give a model, or a single-node recipe.")
+        return RuledOut("its recipe has several processes, and size plans single servers")
     scenario = gather(launch, recipe, target)
     if gap := scenario.model_gap:
         raise CannotEstimateError(f"cannot size {gap.cause}", gap.next_step, "cannot-estimate")
@@ -172,6 +171,7 @@ def _offer(
     whole = each._replace(**{name: servers * getattr(each, name) for name in totals})
     price = prices.get(kind.name)
     cost = price and price * sizing.units
+    tokens = each.input_tokens if evaluation.effective.is_pooling else each.output_tokens
     return Offer(
         hardware=kind.name,
         count=sizing.units,
@@ -181,7 +181,7 @@ def _offer(
         performance=whole,
         headroom=each.headroom,
         cost_per_hour=cost,
-        cost_per_million_tokens=cost and cost / 3600 / whole.output_tokens_per_s * 1e6,
+        cost_per_million_tokens=cost and cost / 3600 / (whole.requests_per_s * tokens) * 1e6,
         unmodelled=evaluation.unmodelled,
         convert=tuple(command_words(_writing(kind, sizing, options), Path(os.curdir))),
     )

@@ -14,7 +14,7 @@ from vllm_tune.units import GIB
 CPU_HARDWARE = ("xeon6", "xeon5", "cpu")
 # Whose recipes to refit for a GPU that has none of its own.
 NEAREST_HARDWARE = {"cuda": ("h100", "h200"), "rocm": ("mi300x",), "xpu": ("arc_pro_b70",)}
-MAX_DEVICES = 1024
+MAX_DEVICES, USUAL_PER_SERVER = 1024, 8
 MIG_NAME = re.compile(
     r"(?P<card>[\w -]{0,40}?)[-_:/ ]?(mig[-_:/ ]?)?(?P<profile>\dg\.\d+gb)(:(?P<count>.*))?"
 )
@@ -61,6 +61,11 @@ def named_accelerator(row_id: str) -> Accelerator:
         capability=row.get("capability", 0.0),
         unified_memory=row.get("unified_memory", False),
     )
+
+
+def largest_server(gpu: Accelerator) -> tuple[Accelerator, ...]:
+    count = rows().get(gpu.id, {}).get("per_server", USUAL_PER_SERVER)
+    return (gpu,) * (1 if gpu.is_mig else count)
 
 
 def _mig_instance(name: str, profile: str) -> Accelerator:

@@ -32,6 +32,8 @@ def objective_missed(evaluation: Evaluation) -> Iterator[Problem]:
     if not (found := evaluation.performance):
         return
     for name in found.missed:
+        if name == "ttft" and found.sustained is False:
+            continue  # the wait grows without end, which rate-not-sustained reports
         p99, objective = found.latency(name).p99, found.objectives[name]
         is_near = p99 <= objective * (1 + getattr(found.error, name))
         message = (

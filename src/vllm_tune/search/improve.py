@@ -81,13 +81,19 @@ class Improver:
         moves = self.working(best, changes)
         if knob.is_unordered and len(changes) > SHORTLIST:
             moves = _shortlist(list(moves), held)
-        # Closed forms know nothing of tails or preemptions, but an overload needs only capacity.
+        # An overload needs only capacity.
         has_tails_to_mend = held.room < AMPLE_ROOM and not held.is_overloaded
-        # Nor do they know that users who start together stay in waves.
-        is_finite = bool(held.evaluation.scenario.workload.requests)
+        # Closed forms know nothing of uneven steps, of preemptions, or of a finite run's waves.
+        is_beyond_them = (
+            (has_tails_to_mend and (knob.evens_steps or knob.is_unordered))
+            or knob.is_protective
+            or held.evaluation.scenario.workload.requests
+        )
         for move in moves:
             promise = mean_gain(move.merit.rough_gains(held))
-            if has_tails_to_mend or is_finite or knob.is_protective or promise > 1 + NOISE:
+            if has_tails_to_mend:
+                promise = max(promise, held.idle_ttft_ms / move.merit.idle_ttft_ms)
+            if is_beyond_them or promise > 1 + NOISE:
                 yield move
             elif promise < 1 - NOISE and not knob.is_unordered:
                 return
@@ -148,9 +154,8 @@ def _shortlist(moves: list[Move], held: Merit) -> Iterator[Move]:
         chosen.sort(key=lambda move: min(move.merit.rough_gains(held)) < 1 - NOISE)
     chosen = chosen[:SHORTLIST]
     if moves and held.room < AMPLE_ROOM:
-        idle = {id(move): move.merit.screens[0] for move in moves if move.merit.screens}
-        chosen.append(min(moves, key=lambda move: idle[id(move)].prompt_ms))
-        chosen.append(min(moves, key=lambda move: idle[id(move)].decode_ms(1)))
+        chosen.append(min(moves, key=lambda move: move.merit.idle_ttft_ms))
+        chosen.append(min(moves, key=lambda move: move.merit.idle_tpot_ms))
     # In the knob's own order, so that the simpler of two equals wins.
     return (move for move in moves if any(move is other for other in chosen))
 

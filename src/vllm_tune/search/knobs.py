@@ -254,15 +254,17 @@ def _variants(evaluation: Evaluation) -> list[Change]:
 
 DTYPE = Knob("dtype", "runtime", _cpu_dtype, Limit.COMPUTE, is_unordered=True)
 LAYOUT = Knob("layout", "parallel-layout", _layouts, is_unordered=True)
+API_SERVERS = Knob("API servers", "runtime", _more_api_servers, Limit.FRONT_END, takes_a_spare=True)
+LARGER_GRAPHS = Knob("larger graphs", "runtime", _larger_graphs, Limit.OVERHEAD)
 LEANER_STEPS = Knob("leaner steps", "scheduler", _leaner_steps, Limit.CACHE, is_automatic=False)
 KNOBS = (
     Knob("graphs", "runtime", _graphs_on, Limit.OVERHEAD),
     DTYPE,
     Knob("quantized checkpoint", "runtime", _variants, Limit.CACHE, is_unordered=True),
     LAYOUT,
-    Knob("API servers", "runtime", _more_api_servers, Limit.FRONT_END, takes_a_spare=True),
+    API_SERVERS,
     Knob("wider batch", "scheduler", _wider_batch, Limit.BATCH, is_unordered=True),
-    Knob("larger graphs", "runtime", _larger_graphs, Limit.OVERHEAD),
+    LARGER_GRAPHS,
     Knob("larger budget", "scheduler", _larger_budget, Limit.BUDGET),
     Knob("smaller budget", "scheduler", _smaller_budget, evens_steps=True),
     Knob("long prefills", "scheduler", _long_prefill, evens_steps=True),

@@ -60,6 +60,14 @@ class Merit:
         return [each.performance for each in self.loaded if each.performance]
 
     @property
+    def idle_ttft_ms(self) -> float:
+        return self.screens[0].prompt_ms if self.screens else math.inf
+
+    @property
+    def idle_tpot_ms(self) -> float:
+        return self.screens[0].decode_ms(1) if self.screens else math.inf
+
+    @property
     def least_gain(self) -> float:
         """A smaller predicted gain is within the model's error."""
         return 1 + max(self.performances[0].typical_error, NOISE)

@@ -10,11 +10,19 @@ from vllm_tune.engine.defaults import SEQS
 from vllm_tune.engine.speed.performance import Limit
 from vllm_tune.engine.speed.screen import Screen
 from vllm_tune.rules.evaluation import Evaluation
-from vllm_tune.rules.speed import LATENCY_NAMES, is_queueing
+from vllm_tune.rules.speed import LATENCY_NAMES, QUEUE_SHARE, is_queueing
 from vllm_tune.search.candidate import Candidate
 from vllm_tune.search.fit import fit
 from vllm_tune.search.improve import Improver
-from vllm_tune.search.knobs import LAYOUT, Freedom
+from vllm_tune.search.knobs import (
+    API_SERVERS,
+    LARGER_GRAPHS,
+    LAYOUT,
+    Freedom,
+    Knob,
+    applied,
+    is_open,
+)
 from vllm_tune.search.layouts import EP, is_allowed, layout_change, replica_layouts
 from vllm_tune.search.objective import Merit
 from vllm_tune.search.own_values import open_to_knobs
@@ -23,10 +31,12 @@ from vllm_tune.settings.ranks import Layout
 from vllm_tune.units import ceil_div, figure
 from vllm_tune.workload import Workload
 
-GPUS_PER_SERVER, MOST_REPLICAS = 8, 4096
+MOST_REPLICAS = 4096
 # Past this many replicas, the fewest is found to within this share.
 PRECISION = 0.05
 NEAR_ROOM = 0.6
+# Replicas that meet the objectives only when this many times too many are not a deployment.
+MOST_SURPLUS = 16
 
 
 class Sizing(NamedTuple):
@@ -65,9 +75,10 @@ def smallest(source: Evaluation, freedom: Freedom) -> Sizing | RuledOut:
         # A rival must be clearly smaller, as its closed form is hopeful too.
         most = int(best.units * (1 - PRECISION) - 1e-9) // shape.devices if best else MOST_REPLICAS
         if shape.least_replicas <= most:
-            best = _Replicas(source, shape, freedom).fewest(most) or best
+            first = most if best else shape.least_replicas
+            best = _Replicas(source, shape, freedom).fewest(first, most) or best
     if best or shapes:
-        return best or RuledOut("no number of them is predicted to meet the objectives")
+        return best or RuledOut("it is predicted to miss the objectives even when all but idle")
     reasons = (shape for shape in reversed(found) if isinstance(shape, RuledOut))
     return min(reasons, key=lambda nearest: nearest.miss, default=RuledOut("it does not fit"))
 
@@ -95,11 +106,14 @@ def _shapes(source: Evaluation, freedom: Freedom) -> Iterator[Shape | RuledOut]:
 
 
 def _uncapped(evaluation: Evaluation) -> Evaluation:
-    """A search may widen the source's batch, so that must not set the fewest replicas."""
-    launch = evaluation.launch
-    if launch.origin(SEQS) > Origin.OWN or SEQS not in launch.flags:
-        return evaluation
-    return replace(evaluation, launch=launch.without([SEQS]))
+    """What a search may lift must not set the fewest replicas."""
+    if evaluation.launch.origin(SEQS) <= Origin.OWN:
+        evaluation = replace(evaluation, launch=evaluation.launch.without([SEQS]))
+    for knob in (API_SERVERS, LARGER_GRAPHS):
+        for change in list(knob.changes(evaluation))[-1:]:
+            if is_open(evaluation, change):
+                evaluation = applied(evaluation, change.made_by(Origin.POLICY))
+    return evaluation
 
 
 def _replicas(source: Evaluation, freedom: Freedom) -> Iterator[tuple[int, Candidate]]:
@@ -130,7 +144,7 @@ def _cpu_server(source: Evaluation, freedom: Freedom) -> Candidate:
 def _hopeful_count(merit: Merit, workload: Workload) -> tuple[float, float]:
     assert merit.screens
     count = _least_replicas(merit.screens[0], workload)
-    return count if isinstance(count, int) else math.inf, merit.screens[0].decode_ms(1)
+    return count if isinstance(count, int) else math.inf, merit.idle_tpot_ms
 
 
 def _least_replicas(screen: Screen, workload: Workload) -> int | RuledOut:
@@ -140,17 +154,29 @@ def _least_replicas(screen: Screen, workload: Workload) -> int | RuledOut:
             reason = f"even when idle, its {LATENCY_NAMES[name]} is {figure(idle[name])} ms"
             return RuledOut(reason, idle[name] / objective)
     gap_ms = min(workload.tpot_sla_ms or math.inf, workload.itl_sla_ms or math.inf)
-    tokens = screen.replica.output_tokens
+    stream_ms = screen.replica.output_tokens * gap_ms
+    first_ms = workload.ttft_sla_ms or screen.prompt_ms + 2 * QUEUE_SHARE * stream_ms
 
     def is_too_many(users: int) -> bool:
         reply_ms = 1e3 * users / screen.requests_per_s_at(users)
-        allowed_ms = (workload.ttft_sla_ms or math.inf) + tokens * gap_ms
-        return screen.decode_ms(users) > gap_ms or reply_ms > allowed_ms
+        return screen.decode_ms(users) > gap_ms or reply_ms > first_ms + stream_ms
 
     users = max(bisect.bisect(range(1, int(screen.width) + 1), False, key=is_too_many), 1)
     if workload.target_qps:
         return min(math.ceil(workload.target_qps / screen.requests_per_s_at(users)), MOST_REPLICAS)
     return min(ceil_div(workload.concurrency or 1, users), MOST_REPLICAS)
+
+
+class Try(NamedTuple):
+    sizing: Sizing
+    # It remembers each simulation.
+    improver: Improver
+
+    @property
+    def room(self) -> float:
+        server = self.sizing.server
+        merit = self.improver.merit(server)
+        return _room(merit) if server.context and merit.screens else 0
 
 
 class _Replicas:
@@ -164,43 +190,47 @@ class _Replicas:
         self.allow_lossy = freedom.lossy
         self.turned: tuple[Change, ...] = ()
 
-    def fewest(self, most: int) -> Sizing | None:
-        """Up by as much as each try fell short, and then down by halves."""
-        too_few, count, best = self.shape.least_replicas - 1, self.shape.least_replicas, None
-        workload = self.source.scenario.workload
-        most = min(most, workload.concurrency or (most if workload.target_qps else 1))
-        while not best:
-            sizing, room = self._try(count)
-            if room >= 1:
-                best = sizing
-            elif count >= most:
+    def fewest(self, first: int, most: int) -> Sizing | None:
+        """Up from `first` by as much as each try fell short, and then down."""
+        workload, least = self.source.scenario.workload, self.shape.least_replicas
+        useful = MOST_SURPLUS * least if workload.target_qps else 1
+        most = min(most, workload.concurrency or useful)
+        too_few, count = least - 1, min(first, most)
+        while (tried := self._tuned(count)).room < 1:
+            if count >= most:
                 return None
+            stride = max(2 * (count - too_few) - 1, round(count / max(tried.room, 0.25)) - count)
+            too_few, count = count, min(count + stride, most)
+        return self._down_from(tried.sizing, count, too_few)
+
+    def _down_from(self, best: Sizing, count: int, too_few: int) -> Sizing:
+        """By halves. Tuning takes many simulations, so only the nearest miss gets it."""
+        missed = too_few
+        while count - missed > max(1, PRECISION * count):
+            if (tried := self._tried(middle := (missed + count) // 2)).room >= 1:
+                best, count = tried.sizing, middle
             else:
-                too_few, count = count, min(max(count + 1, round(count / max(room, 0.25))), most)
-        while count - too_few > max(1, PRECISION * count):
-            sizing, room = self._try(middle := (too_few + count) // 2)
-            too_few, count, best = (too_few, middle, sizing) if room >= 1 else (middle, count, best)
+                missed = middle
+        if missed > too_few and (tried := self._tuned(missed)).room >= 1:
+            return self._down_from(tried.sizing, missed, too_few)
         return best
 
-    def _try(self, replicas: int) -> tuple[Sizing, float]:
+    def _tried(self, replicas: int) -> Try:
         sizing = self._deployed(replicas)
-        server = sizing.server
-        if not server.context or not Merit(server.evaluation).screens:
-            return sizing, 0
-        improver = Improver(server, self.allow_lossy)
-        if _room(merit := improver.merit(server)) < 1:
-            found = merit.performances[0]
-            # Far from the objectives, only lifting the limit can be enough.
-            is_near = _room(merit) > NEAR_ROOM
-            is_uneven = bool({"itl", "tpot"}.intersection(found.missed))
-            knobs = [
-                k
-                for k in self.knobs
-                if is_near or k.lifts is found.limit or (is_uneven and k.evens_steps)
-            ]
-            server = improver.improve(knobs, enough_room=1 if merit.room < 1 else None)
-            self.turned += server.changes[len(sizing.server.changes) :]
-        return sizing._replace(server=server), _room(improver.merit(server))
+        return Try(sizing, Improver(sizing.server, self.allow_lossy))
+
+    def _tuned(self, replicas: int) -> Try:
+        tried = self._tried(replicas)
+        if not 0 < tried.room < 1:
+            return tried
+        (server, servers), improver = tried
+        merit = improver.merit(server)
+        knobs = [knob for knob in self.knobs if _may_help(knob, merit)]
+        better = improver.improve(knobs, enough_room=1 if merit.room < 1 else None)
+        tuned = Try(Sizing(better, servers), improver)
+        if tuned.room >= 1:
+            self.turned += better.changes[len(server.changes) :]
+        return tuned
 
     def _deployed(self, replicas: int) -> Sizing:
         """On as few servers as hold them, evenly."""
@@ -215,6 +245,13 @@ class _Replicas:
                 return Sizing(Candidate(server, (change, *self.turned)), servers)
         server = _narrowed(source, devices, source.scenario.workload.divided_by(replicas))
         return Sizing(Candidate(server, (*replica.changes, *self.turned)), replicas)
+
+
+def _may_help(knob: Knob, merit: Merit) -> bool:
+    """Far from the objectives, only lifting the limit can be enough."""
+    found = merit.performances[0]
+    is_uneven = bool({"itl", "tpot"}.intersection(found.missed))
+    return _room(merit) > NEAR_ROOM or knob.lifts is found.limit or (is_uneven and knob.evens_steps)
 
 
 def _room(merit: Merit) -> float:
