@@ -83,7 +83,7 @@ def test_one_knob_for_throughput(search, rates, kind, chosen):
     ],
 )
 def test_one_knob_for_room(search, rooms, rates, kind, chosen):
-    knobs = [knob(X, len(rates) - 1, **kind)]
+    knobs = [knob(X, len(rates) - 1, evens_steps=True, **kind)]
     assert search(knobs, lambda x, _: [rates[x]], lambda x, _: rooms[x])[0] == chosen
 
 
