@@ -121,6 +121,6 @@ def test_values_that_cost_a_common_load_do_not_crowd_out_one_that_does_not(searc
 
 @pytest.mark.parametrize(("enough", "chosen"), [(None, (1, 1)), (1, (1, 0)), (1.2, (1, 1))])
 def test_sizing_stops_turning_knobs_once_there_is_enough_room(search, enough, chosen):
-    knobs = [knob(X, 1), knob(Y, 1)]
+    knobs = [knob(flag, 1, evens_steps=True) for flag in (X, Y)]
     found = search(knobs, lambda *_: [100], lambda x, y: 0.5 + 0.6 * x + 0.5 * y, enough=enough)
     assert found == chosen

@@ -124,7 +124,8 @@ class Merit:
     def effect(self, before: "Merit") -> str:
         """The figure that gains the most, such as `predicted p99 gap 210 → 83 ms`."""
         old, new = before.performances[0], self.performances[0]
-        if self.room > before.room and old.objectives and old.sustained is not False:
+        gains_room = self.room > before.room * (1 + NOISE) or before.room < 1 <= self.room
+        if gains_room and old.objectives and old.sustained is not False:
             name = max(old.objectives, key=lambda n: old.latency(n).p99 / old.objectives[n])
             label = f"p99 {LATENCY_NAMES[name]}"
             return _arrow(label, old.latency(name).p99, new.latency(name).p99, "ms")
