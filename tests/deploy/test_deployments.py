@@ -164,6 +164,14 @@ def test_larger_weights_get_longer_to_start_and_more_room(cli):
     assert found[0][0] < found[1][0] and found[0][1] < found[1][1]
 
 
+@pytest.mark.parametrize(("servers", "count"), [(1, 0), (2, 1)])
+def test_api_servers_wait_for_their_engine_as_long_as_the_probe_does(cli, servers, count):
+    kinds = "--emit kubernetes --emit compose --emit systemd"
+    cli(f"convert qwen3-8b-h100 {kinds} --name a --set api-server-count={servers}")
+    for name in ("kubernetes.yml", "compose.yml", "a.service"):
+        assert Path(name).read_text().count("VLLM_ENGINE_READY_TIMEOUT_S") == count
+
+
 def test_the_users_drain_time_sets_every_grace_period(cli):
     cli(
         "convert qwen3-8b-h100 --name a --set shutdown-timeout=600"

@@ -11,6 +11,7 @@ import yaml
 from emitted import objects, pod_spec, templates
 from support import MULTI_NODE, PREFILL_DECODE, ROOT, host_file, rendering, serve, write
 
+from vllm_tune.documents import yaml_text
 from vllm_tune.measure.sweep.process import guarded
 from vllm_tune.measure.sweep.server import free_port
 
@@ -101,7 +102,7 @@ def kubectl(tmp_path_factory):
             *words.split(),
         ]
         result = subprocess.run(
-            command, input=yaml.dump_all(documents), capture_output=True, text=True
+            command, input=yaml_text.dump(*documents), capture_output=True, text=True
         )
         assert not check or (result.returncode, result.stderr) == (0, "")
         return result.stdout

@@ -23,6 +23,7 @@ CACHE = "/root/.cache"
 DEFAULT_PORT = 8000
 START_SECONDS, UNKNOWN_START_SECONDS = 900, 3600
 SLOW_DOWNLOAD_BYTES_PER_S = 50e6
+READY_TIMEOUT = "VLLM_ENGINE_READY_TIMEOUT_S"
 # Unless it is given a timeout, vLLM aborts every request on SIGTERM.
 DRAIN, DRAIN_SECONDS = "shutdown-timeout", 120
 # For the workers to exit once the last request has ended.
@@ -67,6 +68,12 @@ class Deployment(NamedTuple):
         if not self.weights_bytes:
             return UNKNOWN_START_SECONDS
         return round_up(START_SECONDS + int(self.weights_bytes / SLOW_DOWNLOAD_BYTES_PER_S), 60)
+
+    def start_variables(self, launch: Launch) -> dict[str, str]:
+        """Several API servers give up on their engines after ten minutes; one waits for them."""
+        has_several = launch.number("api-server-count", Layout.of(launch).dp) > 1
+        is_needed = has_several and READY_TIMEOUT not in launch.env
+        return {READY_TIMEOUT: str(self.start_seconds)} if is_needed else {}
 
     def only_process(self, kind: str) -> Process:
         if not self.plan.is_single:

@@ -63,7 +63,7 @@ def render_compose(deployment: Deployment) -> Rendered:
         "entrypoint": ["/bin/sh", f"{MOUNT}/{SERVE}"],
         "command": common.serve_arguments(launch, image.release),
         "ports": [{"host_ip": _address(launch), "published": str(port), "target": port}],
-        "environment": {"HF_TOKEN": None, **required},
+        "environment": {"HF_TOKEN": None, **required, **deployment.start_variables(launch)},
         # A changed label makes `docker compose up` recreate the container.
         "labels": {
             "vllm-tune.config-hash": checksum("".join(render_files(plan, "", True).values()))
@@ -150,6 +150,7 @@ def render_systemd(deployment: Deployment) -> Rendered:
     arguments = " ".join(common.serve_arguments(launch, release, _address(launch)))
     paths = named_paths(deployment, launch)
     waits = "".join(f"RequiresMountsFor={_quoted(p.written)}\n" for p in paths if not p.is_relative)
+    own = "".join(f" {key}={value}" for key, value in deployment.start_variables(launch).items())
     unit = f"""\
 # Copy this folder to {folder}, and add a system user named vllm.
 [Unit]
@@ -161,7 +162,7 @@ After=network-online.target
 User=vllm
 StateDirectory=vllm
 WorkingDirectory={folder}
-Environment=HOME=/var/lib/vllm PATH=/opt/vllm/bin:/usr/local/bin:/usr/bin:/bin
+Environment=HOME=/var/lib/vllm PATH=/opt/vllm/bin:/usr/local/bin:/usr/bin:/bin{own}
 # For {variables}, and for PATH if vLLM is elsewhere. Keep it out of git.
 EnvironmentFile=-{folder}/secrets.env
 ExecStart=/bin/sh {folder}/{SERVE} {arguments.replace("%", "%%")}

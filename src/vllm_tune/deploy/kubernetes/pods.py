@@ -151,7 +151,9 @@ def _environment(deployment: Deployment, role: Role, processes: list[Process]) -
         elif not re.fullmatch(r"HEAD_IP|\w+_NODE_\d+", variable):
             source = {"value": constant(variable)}
         entries.append({"name": variable, **source})
-    return entries
+    return entries + [
+        {"name": k, "value": v} for k, v in deployment.start_variables(launch).items()
+    ]
 
 
 def constant(variable: str) -> str:

@@ -3,7 +3,6 @@
 import io
 import json
 import re
-import sys
 from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -16,6 +15,7 @@ LONGEST_LINE = 4096
 TAIL_CHARACTERS = 1 << 22
 # Only the latest few of each kind are kept: they describe the last starts.
 KEPT = 16
+STANDARD_INPUT = 0
 TRACEBACK, LONGEST_TRACEBACK = "Traceback (most recent call last)", 1 << 13
 FRAME = re.compile(r'File [\\"]+([^"\\\n]+)[\\"]+, line \d+, in ([\w<>]+)')
 COLOURS = re.compile(r"(?:\x1b|\\u001b|#033)\[[0-9;]*[A-Za-z]")
@@ -171,7 +171,7 @@ class Start(NamedTuple):
 def read_log(path: str) -> list[Start]:
     """The last attempts to start, oldest first."""
     try:
-        with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as raw:
+        with open(STANDARD_INPUT if path == "-" else path, "rb", closefd=path != "-") as raw:
             encoding = json.detect_encoding(raw.peek(4)[:4])
             with io.TextIOWrapper(raw, encoding, errors="replace", newline="") as text:
                 events = _events(text)
