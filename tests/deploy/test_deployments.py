@@ -75,6 +75,12 @@ def test_a_cpu_pod_grows_until_it_meets_its_objectives(cli):
     assert cpus[0] < cpus[1]
 
 
+def test_a_cpu_pod_asks_for_no_node_that_it_leaves_idle(cli):
+    layout = "--set tp=2 --set dp=1"
+    cli(f"convert qwen3-8b-xeon6 --host-file {host_file()} {layout} --emit kubernetes --name a")
+    assert container()["resources"]["requests"]["cpu"] == "32000m"
+
+
 def test_a_small_model_asks_for_little_of_a_large_machine(cli):
     cli("convert smollm2-cpu --emit kubernetes --name a --host-file", host_file(cores=43))
     limits = container()["resources"]["limits"]
@@ -92,6 +98,8 @@ def test_a_pod_is_given_no_core_ids(cli, options):
     files = objects()["ConfigMap", "a"]["data"]
     assert "THREADS_BIND" not in files["env.sh"] and "MEMORY_NODES" not in files["env.sh"]
     assert "bind_ranks.py" in files["serve.sh"]
+    checked = cli("check kubernetes.yml --format json --host-file host.json")
+    assert "auto-binding-misplaces" not in checked.codes
 
 
 @pytest.mark.parametrize(
@@ -110,8 +118,8 @@ def test_a_pod_binds_to_the_cores_that_it_finds(cpus, requested, ranks, binding,
         "sys/devices/system/node/node0/meminfo": "MemTotal: 134217728 kB\nAnonPages: 9 kB",
     }
     lines = shell_lines(ranks, 7, requested, Path(sysroot("root", files=files)))
-    env = sourced(write("bound.sh", f"taskset() {{ :; }}\n{lines}"))
-    assert (env["VLLM_CPU_OMP_THREADS_BIND"], env["CPU_VISIBLE_MEMORY_NODES"]) == (binding, nodes)
+    env = sourced(write("bound.sh", f"taskset() {{ :; }}\n{lines}export cores nodes"))
+    assert (env["cores"], env["nodes"]) == (binding, nodes)
 
 
 def test_the_all_reduce_has_room_in_shared_memory(cli):

@@ -1,4 +1,4 @@
-# vllm-tune: format 1, file compose.yml, set 50f363e2, checksum ca04f5be
+# vllm-tune: format 1, file compose.yml, set 3f368b16, checksum 1f6294b6
 # Recipe: llama.sh (4310f266), for vLLM 0.36.0
 # To regenerate, in the output folder:
 #   vllm-tune convert ../recipes/llama.sh --host-file ../hosts/xeon6.json --model-config ../models/llama-3.1-8b --vllm-version 0.36.0 --input-tokens 1024 --output-tokens 256 --concurrency 48 --emit compose --name batch
@@ -20,6 +20,7 @@ services:
       target: 8000
     environment:
       HF_TOKEN: null
+      VLLM_ENGINE_READY_TIMEOUT_S: '1260'
     labels:
       vllm-tune.config-hash: 96f04c0c
     volumes:

@@ -1,4 +1,4 @@
-# vllm-tune: format 1, file config.yml, set 50f363e2, checksum 0b80b59e, decided 6860 bc98
+# vllm-tune: format 1, file config.yml, set 3f368b16, checksum 0b80b59e, decided 6860 bc98
 # Recipe: llama.sh (4310f266), for vLLM 0.36.0
 # To regenerate, in the output folder:
 #   vllm-tune convert ../recipes/llama.sh --host-file ../hosts/xeon6.json --model-config ../models/llama-3.1-8b --vllm-version 0.36.0 --input-tokens 1024 --output-tokens 256 --concurrency 48 --emit compose --name batch

@@ -1,8 +1,9 @@
 """The part of a CPU host that a deployment gets, and the plan for that part."""
 
 import contextlib
+import itertools
 import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 
 from vllm_tune.deploy.plan import Plan, Process
@@ -10,7 +11,7 @@ from vllm_tune.engine.cpu_backend import RESERVED_CORES, front_end_bytes, step_b
 from vllm_tune.engine.cpu_placement import memory_nodes
 from vllm_tune.engine.estimate import Estimate
 from vllm_tune.errors import CannotRunError, UsageError
-from vllm_tune.hardware.host import Host
+from vllm_tune.hardware.host import Host, NumaNode
 from vllm_tune.search.cpu_memory import LARGEST_FRACTION
 from vllm_tune.search.cpu_threads import worker_nodes
 from vllm_tune.settings.launch import Launch
@@ -48,15 +49,26 @@ def _plan_pod(host: Host, whole: Plan, build: Build) -> Plan:
     """The smallest pod that does the job. A limit in the host file is kept as it is."""
     estimate = whole.processes[0].evaluation.estimate
     if estimate and whole.is_single and not (host.cpu_quota or is_confined(host)):
-        weights = estimate.budget.weights_bytes * estimate.effective.layout.replica_ranks
-        cores = max(math.ceil(CORES_PER_GIB * weights / GIB), FEWEST_CORES)
-        while cores < len(host.allowed_cores):
+        for part in _parts(host, whole, estimate):
             with contextlib.suppress(CannotRunError):
-                plan = _with_memory_limit(_slice(host, cores, fewest_nodes(whole)), build)
+                plan = _with_memory_limit(part, build)
                 if _does_the_job(plan, whole):
                     return plan
-            cores *= 2
     return _with_memory_limit(host, build)
+
+
+def _parts(host: Host, whole: Plan, estimate: Estimate) -> Iterator[Host]:
+    """Smallest first. The last leaves out only the nodes on which the whole plan has no thread."""
+    busy = set(itertools.chain(*rank_cpus(whole.processes[0])))
+    nodes = [node for node in worker_nodes(host) if busy.intersection(node.cpus)]
+    used = [core for node in nodes for core in host.cores_of(node)]
+    weights = estimate.budget.weights_bytes * estimate.effective.layout.replica_ranks
+    cores = max(math.ceil(CORES_PER_GIB * weights / GIB), FEWEST_CORES)
+    while cores < len(used):
+        yield _slice(host, cores, fewest_nodes(whole))
+        cores *= 2
+    if 0 < len(used) < len(host.allowed_cores):
+        yield _confined(host, nodes, used)
 
 
 def _does_the_job(plan: Plan, whole: Plan) -> bool:
@@ -71,10 +83,13 @@ def _slice(host: Host, cores: int, least_nodes: int) -> Host:
     node_cores = len(host.cores_of(nodes[0]))
     nodes = nodes[: max(round(cores / node_cores), least_nodes)]
     each = max(cores // len(nodes), FEWEST_CORES) if cores < node_cores else None
-    chosen = [core for node in nodes for core in host.cores_of(node)[:each]]
+    return _confined(host, nodes, (core for node in nodes for core in host.cores_of(node)[:each]))
+
+
+def _confined(host: Host, nodes: Iterable[NumaNode], cores: Iterable[int]) -> Host:
     return replace(
         host,
-        allowed_cpus=with_siblings(host, chosen),
+        allowed_cpus=with_siblings(host, cores),
         allowed_nodes=tuple(sorted(node.id for node in nodes)),
     )
 

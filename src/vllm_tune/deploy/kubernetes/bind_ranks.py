@@ -1,4 +1,4 @@
-"""Print the shell lines that bind a CPU pod's ranks to the cores that it was given.
+"""Print shell lines that set `cores` and `nodes` for a CPU pod's ranks, from what it was given.
 
 usage: bind_ranks.py RANKS THREADS_PER_RANK REQUESTED_CPUS
 
@@ -69,16 +69,16 @@ def shell_lines(ranks: int, threads: int, requested_cpus: int, root: Path = Path
     status = read(root / "proc/self/status")
     cpus, memory_nodes = (ids(field(f"{kind}_allowed_list", status)) for kind in ("Cpus", "Mems"))
     placed = place(usable_nodes(root / "sys/devices/system", cpus, memory_nodes), ranks, threads)
-    nodes = f"export CPU_VISIBLE_MEMORY_NODES={listed([node.id for node in placed])}\n"
+    nodes = f"nodes={listed([node.id for node in placed])}\n"
     if ranks == 1 and len(cpus) > requested_cpus:
         # The cores are shared with other pods, so the kernel places the threads, within the node.
         threads = min(threads, len(placed[0].cores))
         return (
             f"{nodes}taskset -cp {listed(placed[0].cores)} $$ >/dev/null\n"
-            f"export VLLM_CPU_OMP_THREADS_BIND=nobind OMP_NUM_THREADS={threads}\n"
+            f"cores=nobind\nexport OMP_NUM_THREADS={threads}\n"
         )
     binding = "|".join(listed(node.cores[:threads]) for node in placed)
-    return f"{nodes}export VLLM_CPU_OMP_THREADS_BIND='{binding}'\n"
+    return f"{nodes}cores='{binding}'\n"
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from vllm_tune.deploy.images import choose_image
 from vllm_tune.deploy.kubernetes.nodes import GPU_RESOURCES
 from vllm_tune.deploy.kubernetes.objects import Object, Role
 from vllm_tune.deploy.plan import Process
+from vllm_tune.engine.cpu_placement import VISIBLE_NODES
 from vllm_tune.errors import UsageError
 from vllm_tune.formats.config_yml import render_config
 from vllm_tune.formats.scripts import SOURCED, render_env, render_serve
@@ -29,7 +30,7 @@ LIVENESS_FAILURES = 6
 # Requests keep arriving until every proxy has heard that the pod is leaving.
 UNLIST_SECONDS = 5
 BINDER = "bind_ranks.py"
-BINDING_VARIABLES = (BIND, "CPU_VISIBLE_MEMORY_NODES", "OMP_NUM_THREADS")
+BINDING_VARIABLES = (BIND, VISIBLE_NODES, "OMP_NUM_THREADS")
 # Left to the kubelet and its daemons when a pod takes a whole machine.
 SYSTEM_CPUS = 2
 
@@ -62,7 +63,11 @@ def _binding(process: Process) -> str:
         return ""
     ranks, cpus = local_ranks(launch), math.ceil(_cpus(host))
     threads = min(max(map(len, rank_cpus(process)), default=1), max(cpus // ranks, 1))
-    return f'binding=$(python3 "$here/{BINDER}" {ranks} {threads} {cpus})\neval "$binding"\n'
+    # The export stands here, so that a reader of the script can see that the ranks are bound.
+    return (
+        f'binding=$(python3 "$here/{BINDER}" {ranks} {threads} {cpus})\neval "$binding"\n'
+        f'export {BIND}="${{cores:?}}" {VISIBLE_NODES}="${{nodes:?}}"\n'
+    )
 
 
 def grace_seconds(launch: Launch) -> int:
