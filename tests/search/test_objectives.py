@@ -1,6 +1,8 @@
 """The directions here were measured on real servers; docs/benchmarks.md has the figures."""
 
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -147,3 +149,20 @@ def test_a_pooling_model_is_sized_in_requests_and_priced_by_its_input(cli):
     assert "Requests/s" in cli(f"size {words}", folder).out
     (offer,) = cli(f"size {words} --format json", folder).json["options"]
     assert offer["cost_per_million_tokens"] == pytest.approx(0.001 / 5000 * 1e6, rel=0.01)
+
+
+def test_a_model_too_large_for_one_machine_is_sized_as_the_catalogue_lays_it_out(
+    cli, real_catalogue
+):
+    words = "deepseek-ai/DeepSeek-V3 --gpu h100,h200 --concurrency 8"
+    one, spanning = cli(f"size {words} --format json").json["options"]
+    assert [(o["hardware"], o["count"]) for o in (one, spanning)] == [("h200", 8), ("h100", 16)]
+    assert cli("", *spanning["convert"][1:]).status == 0
+    assert read_config("worker-1/config.yml")["tensor-parallel-size"] == 16
+
+
+def test_size_reads_a_piped_source_once_for_all_kinds():
+    command = [sys.executable, "-m", "vllm_tune", "size", "-", "--gpu", "l40s,h100"]
+    launch = f"vllm serve {model_folder(llama())}"
+    listed = subprocess.run(command, input=launch, capture_output=True, text=True, check=True)
+    assert "l40s" in listed.stdout

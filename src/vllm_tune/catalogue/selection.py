@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from vllm_tune.catalogue import bundled
@@ -23,6 +23,7 @@ FILE_SUFFIX = r"(?i)\.(ya?ml|json|sh|bash|txt|md|service|slurm|sbatch)$"
 SINGLE_NODE = "single_node"
 # What tells the servers of a multi-node recipe where the others are.
 NODE_FLAGS = r"--(nnodes|node-rank|master-addr|master-port)$"
+Read = Callable[[str, Sequence[str], Callable[[str], None]], Recipe]
 
 
 class Selection(NamedTuple):
@@ -42,7 +43,7 @@ class Selection(NamedTuple):
         return (self.hardware,) if self.hardware else self.nearest_hardware
 
 
-def resolve(selection: Selection, catalogue: Catalogue, choose: Choose) -> Recipe:
+def resolve(selection: Selection, catalogue: Catalogue, choose: Choose, read: Read) -> Recipe:
     source = selection.source
     if source is None:
         return _for_model(selection.model, selection, catalogue, choose)
@@ -66,7 +67,7 @@ def resolve(selection: Selection, catalogue: Catalogue, choose: Choose) -> Recip
         raise _no_such_source(source, catalogue)
     if selection.strategy or selection.no_recipe:
         raise UsageError("--strategy and --no-recipe go with a model", "Name one as the SOURCE.")
-    return read_source(source, selection.features, catalogue.notes.append)
+    return read(source, selection.features, catalogue.notes.append)
 
 
 def _is_bundled(name: str) -> bool:

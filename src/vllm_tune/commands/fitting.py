@@ -20,19 +20,23 @@ from vllm_tune.settings.ranks import local_ranks, spans_machines
 INDEPENDENT_SERVERS = "Manifest entries that name this host divide it among independent servers."
 
 
-def fitted(
-    launch: Launch, recipe: Recipe, target: Target, options: DeploymentOptions
-) -> tuple[Evaluation, list[str]]:
-    launch = before_policies(launch, target.table) if target.has_hardware else launch
-    target = target._replace(workload=target.workload.divided_by(options.replicas))
+def freedom_of(launch: Launch, recipe: Recipe, options: DeploymentOptions) -> Freedom:
     # The processes of a larger deployment must agree, so each is only fitted.
     is_alone = len(recipe.servers) == 1 and not spans_machines(launch)
-    freedom = Freedom(
+    return Freedom(
         layout=options.auto_fit_parallelism and is_alone,
         scheduler=options.tune_scheduler,
         lossy=options.allow_lossy and is_alone,
         speed=is_alone,
     )
+
+
+def fitted(
+    launch: Launch, recipe: Recipe, target: Target, options: DeploymentOptions
+) -> tuple[Evaluation, list[str]]:
+    launch = before_policies(launch, target.table) if target.has_hardware else launch
+    target = target._replace(workload=target.workload.divided_by(options.replicas))
+    freedom = freedom_of(launch, recipe, options)
     source = evaluate(launch, gather(launch, recipe, target))
     tuning = tune(source, freedom)
     model = tuning.evaluation.launch.find("model")
@@ -43,10 +47,13 @@ def fitted(
         tuning = tune(evaluate(variant, real), freedom)
         if not real.can_size_model or tuning.evaluation.errors:
             tuning = tune(replace(source, scenario=replace(source.scenario, variants={})), freedom)
-    return tuning.evaluation, [*_remarks(tuning.evaluation, recipe, is_alone), *tuning.suggestions]
+    return tuning.evaluation, [
+        *_remarks(tuning.evaluation, recipe, freedom.speed),
+        *tuning.suggestions,
+    ]
 
 
-def _remarks(evaluation: Evaluation, recipe: Recipe, is_alone: bool) -> Iterator[str]:
+def _remarks(evaluation: Evaluation, recipe: Recipe, is_tuned: bool) -> Iterator[str]:
     scenario = evaluation.scenario
     if scenario.platform not in TUNED_PLATFORMS:
         yield f"{recipe.hardware or scenario.gpus[0].name} recipes convert unchanged, not tuned."
@@ -56,7 +63,7 @@ def _remarks(evaluation: Evaluation, recipe: Recipe, is_alone: bool) -> Iterator
         yield f"The fit is unverified. {gap.cause}. {gap.next_step}".strip()
     elif evaluation.unmodelled:
         yield f"The fit leaves out: {'; '.join(evaluation.unmodelled)}."
-    if not is_alone:
+    if not is_tuned:
         return
     if evaluation.estimate and not scenario.workload.has_load:
         *fewer, most = (str(load.concurrency) for load in judged_loads(scenario))

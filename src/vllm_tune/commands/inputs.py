@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from vllm_tune.catalogue.client import PUBLIC_CATALOGUE, Catalogue, Choose, refuse_to_choose
 from vllm_tune.catalogue.recipe import Recipe
 from vllm_tune.catalogue.selection import Selection, resolve
+from vllm_tune.catalogue.sources import read_source
 from vllm_tune.commands.options import API_BASE_VARIABLE, SourceOptions, TargetOptions
 from vllm_tune.commands.workload_file import read_workload
 from vllm_tune.errors import UsageError
@@ -66,12 +67,14 @@ class Target(NamedTuple):
 
 
 class Inputs:
-    """Reads each host, catalogue and recipe once, however many deployments share it."""
+    """Reads each host, catalogue, source and workload once, however many deployments share it."""
 
     def __init__(self, choose: Choose = refuse_to_choose) -> None:
         self.choose = choose
         self.host = functools.cache(_host)
         self._catalogue = functools.cache(Catalogue)
+        self._source = functools.lru_cache(maxsize=512)(read_source)
+        self._saved_workload = functools.cache(read_workload)
         self._recipe = functools.lru_cache(maxsize=512)(self._resolve)
 
     def target(self, options: TargetOptions, online: bool = True) -> Target:
@@ -80,10 +83,19 @@ class Inputs:
             host=self._host(options),
             gpus=_gpus(options.gpu) if options.gpu else (),
             model_config=_text(options.model_config),
-            workload=_workload(options),
+            workload=self._workload(options),
             online=online,
             is_release_open=not options.vllm_version,
         )
+
+    def _workload(self, options: TargetOptions) -> Workload:
+        stated = options.stated_workload()
+        if not options.workload:
+            return stated
+        saved = self._saved_workload(str(options.workload))
+        if stated.concurrency or stated.target_qps:  # either one says how much load there is
+            saved = saved._replace(concurrency=None, target_qps=None)
+        return saved._replace(**{k: v for k, v in stated._asdict().items() if v is not None})
 
     def _host(self, options: TargetOptions) -> Host | None:
         named = {
@@ -124,22 +136,12 @@ class Inputs:
 
     def _resolve(self, selection: Selection, api_base: str | None) -> Recipe:
         catalogue = self.catalogue(api_base)
-        recipe = resolve(selection, catalogue, self.choose)
+        recipe = resolve(selection, catalogue, self.choose, self._source)
         return recipe._replace(notes=(*catalogue.notes, *recipe.notes))
 
 
 def _text(path: object) -> str | None:
     return None if path is None else str(path)
-
-
-def _workload(options: TargetOptions) -> Workload:
-    stated = options.stated_workload()
-    if not options.workload:
-        return stated
-    saved = read_workload(str(options.workload))
-    if stated.concurrency or stated.target_qps:  # either one says how much load there is
-        saved = saved._replace(concurrency=None, target_qps=None)
-    return saved._replace(**{k: v for k, v in stated._asdict().items() if v is not None})
 
 
 def _gpus(text: str) -> tuple[Accelerator, ...]:

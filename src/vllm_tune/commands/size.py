@@ -7,19 +7,25 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from vllm_tune.catalogue.recipe import Recipe
 from vllm_tune.commands.deployments import command_words
+from vllm_tune.commands.fitting import freedom_of
 from vllm_tune.commands.gather import gather
-from vllm_tune.commands.inputs import Inputs
+from vllm_tune.commands.inputs import Inputs, Target
 from vllm_tune.commands.option import assignments, group, several, switch
 from vllm_tune.commands.options import DeploymentOptions, SourceOptions, target, tuning
 from vllm_tune.commands.planning import check_release
 from vllm_tune.commands.translate import Overrides, before_policies, translate
 from vllm_tune.engine.speed.performance import Performance
 from vllm_tune.errors import CannotEstimateError, CannotRunError, UsageError
-from vllm_tune.hardware.accelerators import largest_server, parse_gpu_option, whole_device_ids
+from vllm_tune.hardware.accelerators import (
+    MAX_DEVICES,
+    largest_server,
+    parse_gpu_option,
+    whole_device_ids,
+)
 from vllm_tune.hardware.processors import parse_cpu_option, server_names
 from vllm_tune.rules.evaluation import evaluate
-from vllm_tune.search.knobs import Freedom
 from vllm_tune.search.objective import Merit
 from vllm_tune.search.sizing import RuledOut, Sizing, smallest
 from vllm_tune.settings.launch import Origin, show
@@ -45,6 +51,7 @@ class Offer:
     hardware: str
     # GPUs, or CPU servers, in all.
     count: int
+    # Of vLLM. One of them spans machines if its layout is larger than one holds.
     servers: int
     # Of each server.
     layout: Layout
@@ -87,14 +94,13 @@ def size(options: SizeOptions, inputs: Inputs | None = None) -> Sizes:
     offers, ruled_out = [], {}
     for kind in _kinds(options):
         whole = DeploymentOptions(**kept | kind.as_target(kind.most))
-        try:
-            found = _smallest(whole, inputs)
-        except CannotRunError as error:
-            found = RuledOut(error.cause)
+        found = _offer(kind, whole, inputs, prices)
+        if isinstance(found, RuledOut) and (strategy := _spanning_strategy(kind, whole, inputs)):
+            found = _offer(kind, dataclasses.replace(whole, strategy=strategy), inputs, prices)
         if isinstance(found, RuledOut):
             ruled_out[kind.name] = found.reason
         else:
-            offers.append(_offer(kind, found, whole, prices))
+            offers.append(found)
     if not offers:
         listed = "".join(f"\n  {name}: {why}" for name, why in ruled_out.items())
         refusal = CannotRunError(
@@ -146,35 +152,56 @@ def _prices(given: Mapping[str, str]) -> Iterator[tuple[str, float]]:
             yield name.lower(), price
 
 
-def _smallest(options: DeploymentOptions, inputs: Inputs) -> Sizing | RuledOut:
-    target = inputs.target(options)
-    recipe = inputs.recipe(options, target)
+def _spanning_strategy(kind: Kind, options: DeploymentOptions, inputs: Inputs) -> str | None:
+    """The catalogue's own, where it takes several machines of this kind to hold the model."""
+    if not kind.is_gpu or options.strategy:
+        return None
+    many = dataclasses.replace(options, **kind.as_target(MAX_DEVICES))
+    try:
+        recipe = inputs.recipe(many, inputs.target(many))
+    except CannotRunError:
+        return None
+    return recipe.choices.get("strategy") if len(recipe.servers) > 1 else None
+
+
+def _smallest(recipe: Recipe, target: Target, options: DeploymentOptions) -> Sizing | RuledOut:
+    if recipe.router or recipe.stores:
+        return RuledOut("we do not model how its recipe's router divides the load")
     list(check_release(recipe, target.table))
     given = translate(recipe.servers[0], Overrides.of(options), target.table)
     launch = before_policies(given, target.table)
-    if len(recipe.servers) > 1 or spans_machines(launch):
-        return RuledOut("its recipe has several processes, and size plans single servers")
+    if len(recipe.servers) == 1 and spans_machines(launch):
+        raise UsageError("this is one node of several", "Give its recipe, or the model.")
     scenario = gather(launch, recipe, target)
     if gap := scenario.model_gap:
         raise CannotEstimateError(f"cannot size {gap.cause}", gap.next_step, "cannot-estimate")
     if not scenario.workload.has_load:
         scenario = dataclasses.replace(scenario, workload=scenario.workload._replace(concurrency=1))
-    return smallest(evaluate(launch, scenario), Freedom(lossy=options.allow_lossy))
+    return smallest(evaluate(launch, scenario), freedom_of(launch, recipe, options))
 
 
 def _offer(
-    kind: Kind, sizing: Sizing, options: DeploymentOptions, prices: Mapping[str, float]
-) -> Offer:
+    kind: Kind, options: DeploymentOptions, inputs: Inputs, prices: Mapping[str, float]
+) -> Offer | RuledOut:
+    target = inputs.target(options)
+    try:
+        recipe = inputs.recipe(options, target)
+        sizing = _smallest(recipe, target, options)
+    except CannotRunError as error:
+        return RuledOut(error.cause)
+    if isinstance(sizing, RuledOut):
+        return sizing
     evaluation, servers = sizing.server.evaluation, sizing.servers
+    count = sizing.units * len(recipe.servers)
     each, layout = Merit(evaluation).performances[0], evaluation.effective.layout
     totals = ("output_tokens_per_s", "requests_per_s", "running", "waiting")
     whole = each._replace(**{name: servers * getattr(each, name) for name in totals})
     price = prices.get(kind.name)
-    cost = price and price * sizing.units
+    cost = price and price * count
     tokens = each.input_tokens if evaluation.effective.is_pooling else each.output_tokens
     return Offer(
         hardware=kind.name,
-        count=sizing.units,
+        count=count,
         servers=servers,
         layout=layout,
         replicas=servers * layout.dp,

@@ -121,6 +121,9 @@ def _replicas(source: Evaluation, freedom: Freedom) -> Iterator[tuple[int, Candi
     if not scenario.gpus:
         yield 1, _cpu_server(source, freedom)
         return
+    if not freedom.layout:
+        yield len(scenario.gpus), fit(source, freedom)
+        return
     for layout, change in replica_layouts(source, len(scenario.gpus)):
         if layout.ranks * scenario.gpus[0].memory_bytes > scenario.least_weights_bytes:
             yield (
