@@ -43,6 +43,13 @@ def test_the_commands_on_a_page_work(cli, real_catalogue, page):
             assert result.status == 0, (words, result.err)
 
 
+def test_the_readme_shows_what_its_commands_print(cli):
+    shown = re.findall(r"```sh\n([^`]*)```\n\n```text\n(.*?)```", PAGES[0].read_text(), re.DOTALL)
+    assert len(shown) == 2
+    for command, output in shown:
+        assert cli("", *commands_in(command)[0]).out == output
+
+
 @each_page
 def test_the_links_on_a_page_resolve(page):
     for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
