@@ -154,7 +154,7 @@ def test_a_pooling_model_is_sized_in_requests_and_priced_by_its_input(cli):
 def test_a_model_too_large_for_one_machine_is_sized_as_the_catalogue_lays_it_out(
     cli, real_catalogue
 ):
-    words = "deepseek-ai/DeepSeek-V3 --gpu h100,h200 --concurrency 8"
+    words = "deepseek-ai/DeepSeek-V3 --gpu h100,h200 --concurrency 8 --tpot-sla-ms 80"
     one, spanning = cli(f"size {words} --format json").json["options"]
     assert [(o["hardware"], o["count"]) for o in (one, spanning)] == [("h200", 8), ("h100", 16)]
     assert cli("", *spanning["convert"][1:]).status == 0
