@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from support import read_config, write
 
+from vllm_tune.formats.scripts import json_file_setup
+
 SERVE = "vllm serve org/m --max-num-seqs 8"
 POD = "containers:\n- image: vllm/vllm-openai\n  args: [org/m, --max-num-seqs, '$N']"
 DOCUMENTS = {
@@ -14,6 +16,9 @@ DOCUMENTS = {
     "\tvllm serve \\$M \\\n\t--max-num-seqs $N\n\tEND\n",
     "ssh.sh": f"cat <<END | ssh host\n{SERVE}\nEND\n",
     "sbatch.sh": f"sbatch <<END\n#!/bin/bash\n#SBATCH --gres=gpu:1\n{SERVE}\nEND\n",
+    "echo.sh": f'echo "{SERVE}" | sbatch\n',
+    "string.sh": f'bash <<< "{SERVE}"\n',
+    "remote.sh": f"ssh host 'cat >v.service' <<END\n[Service]\nExecStart={SERVE}\nEND\n",
     "wrap.sh": f'sbatch --wrap="{SERVE}"\n',
     "apply.sh": f"N=8\nkubectl apply -f - <<END\n{POD}\nEND\n",
     "unit.sh": f"sudo tee /etc/v.service >/dev/null <<END\n[Service]\nExecStart={SERVE}\nEND\n",
@@ -78,6 +83,13 @@ def test_a_config_of_ours_keeps_the_flags_that_its_script_passes(cli):
     os.remove("one/serve.sh")
     refused = cli("convert one/config.yml -o three")
     assert (refused.status, "master-addr" in refused.err) == (1, True)
+
+
+def test_a_config_of_ours_still_needs_the_json_file_that_its_script_names(cli):
+    write("config.yml", "model: org/m\nkv-transfer-config: {kv_connector: MooncakeStoreConnector}")
+    write("serve.sh", json_file_setup("mooncake.json", "MOONCAKE_CONFIG_PATH", "{}", ()))
+    assert cli("convert config.yml -o out").status == 0
+    assert "export MOONCAKE_CONFIG_PATH first" in Path("out/env.sh").read_text()
 
 
 LLM_D = "decode: {parallelism: {dataLocal: 2, workers: 2}, containers: [{modelCommand: vllmServe}]}"

@@ -89,6 +89,20 @@ def test_any_other_is_required_and_the_note_says_how_to_write_it(cli):
     assert sourced()["TEAM"] == sourced("again/env.sh")["TEAM"] == "search"
 
 
+@pytest.mark.parametrize("option", ["--env TOKEN_PROD=", "--env SECRET_KEY_BASE=", "--api-key "])
+def test_a_secret_in_our_own_options_goes_nowhere(cli, option):
+    assert SECRET not in everything(cli(f"convert qwen3-8b-h100 -o out {option}{SECRET}"))
+
+
+@pytest.mark.parametrize(
+    "start",
+    ["Authorization: Token ", "Server=x;Pwd=", "PASSWORD=a&", "OTLP_HEADERS=a=b,c=", "TOKEN_PROD="],
+)
+def test_the_whole_of_a_secret_is_masked(start):
+    masked = redact(f"{start}{SECRET}; next")
+    assert SECRET not in masked and masked.endswith("next")
+
+
 def test_a_var_that_fills_a_secret_stays_out_of_the_header(cli):
     write("run.sh", f"K=$(cat file)\n{SERVE} --api-key $K")
     assert SECRET not in everything(cli(f"convert run.sh -o out --var K={SECRET}"))

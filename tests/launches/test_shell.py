@@ -54,6 +54,8 @@ def statement(rng, depth=0):
         f"export N={rng.randrange(9)}",
         f"export {name}={value} B=$A",
         "set -a",
+        f"{name}=$(cat <<END\n$A \"q\" 'r' \\$B \\x ${{C:-d}}\nEND\n)",
+        f"{name}=$(cat <<'END'\n$A \\$B\nEND\n)",
     ]
     if depth > 1 or rng.random() < 0.6:
         return rng.choice(plain)
@@ -76,7 +78,10 @@ def script(rng):
     command = "".join(rng.choice([" ", " \\\n  "]) + word for word in words)
     lines = ["#!/bin/bash", "A=a/b B= C= N=4 L=(--x 'y z')"]
     lines += (statement(rng) for _ in range(rng.randrange(5)))
-    return "\n".join([*lines, f"{rng.choice(WRAPPERS)}vllm serve m{command}", ""])
+    launch = f"{rng.choice(WRAPPERS)}vllm serve m{command}"
+    if rng.random() < 0.1:
+        launch = "bash <<END\nB=in\nvllm serve m \"\\$B\" '$N' \\\n \\\\$N\nEND"
+    return "\n".join([*lines, launch, ""])
 
 
 def seen_by_vllm(shell, text):

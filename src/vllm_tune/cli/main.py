@@ -10,6 +10,7 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from vllm_tune import __version__
 from vllm_tune.cli import console
@@ -34,11 +35,16 @@ EXAMPLE = """example:
 INTERRUPTED = 130
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(console.plain(message))  # it repeats the words that it does not know
+
+
 @functools.cache
 def build_parser(*loaded: str) -> argparse.ArgumentParser:
     """Imports only the `loaded` commands. With none, it lists them all, without options."""
     raw = argparse.RawDescriptionHelpFormatter
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         "vllm-tune",
         description="Configs for vLLM that start the first time, run fast and explain themselves.",
         epilog=EXAMPLE,

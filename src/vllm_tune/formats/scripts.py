@@ -38,6 +38,7 @@ FILL_JSON = """if [ -z "${{{variable}-}}" ]; then
 fi
 export {variable}
 """
+JSON_VARIABLE = r"(?ms)^# JSON checksum .*?^export (\w+)"
 
 
 def _guard(name: str, stop: str, may_be_empty: bool = True) -> str:

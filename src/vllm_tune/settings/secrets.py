@@ -29,7 +29,7 @@ SECRET_ENDINGS = ("token", "secret", "password", "passwd", "passphrase", "apikey
 # A model's tokens, and other names that only end like a secret's.
 NOT_SECRET = (
     r"(^|_)(per|.os|pad|unk|start|end|stop|sep|mask|image|special|first|output)_token$"
-    r"|(allowed|id)_headers$|(ad|on)_pass$|^pwd$"
+    r"|(allowed|id)_headers$|(ad|on)_pass$"
 )
 # Most text has none of these, and is spared the cost of the patterns.
 SHAPE_HINTS = ("hf_", "sk-", "gh", "AKIA", "eyJ", "earer", "@", "sshpass", " -u ")
@@ -49,7 +49,12 @@ NAMED_VALUE = (
     rf"(?P<block>:(?:[ \t]*\n[ +-]?[ \t]*- .*)+)"
     rf"""|(?:[ \t]*\n[ +-]?[ \t]*(?:-|value:) |, *(?:['"]?value['"]?: *)?)(?P<next>{_ITEM})"""
     rf"|(?P<words>(?: +(?![-=:\\])(?:{_ITEM})){{1,16}})"
-    rf"| *(?P<sign>[=:]) *(?P<value>\[[^\]]*\]|(?:Bearer |Basic )?(?:{_ITEM})))"
+    rf"| *(?P<sign>[=:]) *(?P<value>\[[^\]]*\]|(?:Bearer |Basic |Token )?(?:{_ITEM})))"
+)
+# A variable such as TOKEN_PROD, with a value that is no number, switch, choice or path.
+QUALIFIED = (
+    r"(?<![A-Z])(?:TOKEN|SECRET|PASSWORD|API_KEY)_(?!\w*(?:NAME|URL)=)[A-Z0-9_]{1,60}=[\"']?"
+    r"(\w(?=[^\s\"']{0,256}[a-z])[^\s\"']{7,})"
 )
 MASK = "***"
 
@@ -62,7 +67,7 @@ def snake_case(name: str) -> str:
 def is_secret_name(name: str) -> bool:
     words = snake_case(name).rstrip("0123456789_")
     endings = (*SECRET_ENDINGS, *(f"_{word}" for word in SECRET_WORDS))
-    return f"_{words}".endswith(endings) and not re.search(NOT_SECRET, words)
+    return f"_{words}".endswith(endings) and name != "PWD" and not re.search(NOT_SECRET, words)
 
 
 def is_innocent_name(name: str) -> bool:
@@ -79,6 +84,7 @@ def secret_spans(text: str) -> Iterator[tuple[int, int]]:
     for shape in re.finditer(SECRET_SHAPE, text) if any(h in text for h in SHAPE_HINTS) else ():
         if not re.fullmatch(r"([\w.-]*:)?\$\{?\w+\}?", shape[0]) and not DEFERRED.search(shape[0]):
             yield shape.span()
+    yield from (match.span(1) for match in re.finditer(QUALIFIED, text)) if "=" in text else ()
     words = re.findall("[a-z]+", text.lower())
     if not any(word.endswith(NAME_HINTS) for word in words):
         return
@@ -100,10 +106,15 @@ def _is_prose(match: re.Match[str]) -> bool:
 def _values(match: re.Match[str]) -> Iterator[tuple[int, int]]:
     group = match.lastgroup or 0
     items = re.compile(rf"(?<=- )(?!- )(?:{_ITEM})" if group == "block" else rf"(?!\[)(?:{_ITEM})")
-    for item in items.finditer(match.string, *match.span(group)):
+    start, end = match.span(group)
+    if match["sign"] == "=" and re.fullmatch(r"[A-Z0-9_]+|--.*", match["name"]):
+        # A variable's value is one word, whatever marks are in it.
+        end = next(re.compile(r"[,;]?(?=[\s'\"`\\]|$)").finditer(match.string, end)).start()
+        items = re.compile(rf"{_QUOTED}|(?!\[)[^\s'\"]+") if match["value"][0] != "[" else items
+    for item in items.finditer(match.string, start, end):
         value = item[0].strip("\\'\"")
         is_count = match["name"].endswith("token") and value.isdecimal() and len(value) < 7
-        is_blank = re.match("[$`<{*\ufdd0-\ufdd3]|--|(None|null|VALUE|Bearer|Basic|)$", value)
+        is_blank = re.match("[$`<{*\ufdd0-\ufdd3]|--|(None|null|VALUE|Bearer|Basic|Token|)$", value)
         if not (is_count or is_blank or value.lower() in TRUTH):
             start = item.start() + item[0].index(value)
             yield start, start + len(value)

@@ -22,6 +22,7 @@ from vllm_tune.settings.placeholders import (
     unmark,
 )
 from vllm_tune.settings.secrets import (
+    QUALIFIED,
     is_innocent_name,
     is_secret_name,
     redact,
@@ -96,6 +97,8 @@ def is_secret(name: str, value: Value) -> bool:
         return is_secret_name(name) and not name.lower().endswith("token")
     if "{%" not in value and secrets_in(unmark(value)):
         return True
+    if name.isupper() and re.search(QUALIFIED, f"{name}={value}"):
+        return True
     if not is_secret_name(name):
         return False
     literal = re.sub(r"\$\{\w+\}", "", _literal(value)).removeprefix("Bearer ")
@@ -124,10 +127,8 @@ def is_harmless(name: str, text: str) -> bool:
         return False
     if is_path or re.fullmatch(NUMBERS, literal) or literal.lower() in TRUTH:
         return True
-    # No release that we know reads this one of vLLM's.
-    is_known = not name.startswith("VLLM_") or (
-        literal.isupper() and re.fullmatch(CHOICE, name.lower())
-    )
+    # Of vLLM's that no release we know reads, only a choice is safe.
+    is_known = not name.startswith("VLLM_") or re.fullmatch(CHOICE, name.lower())
     return bool(is_known) and is_documented(name) and _is_plain(literal)
 
 

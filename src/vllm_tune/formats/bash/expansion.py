@@ -58,6 +58,8 @@ class Binding(NamedTuple):
     values: tuple[Traced, ...]
     is_exported: bool = False
     extent: Span | None = None
+    # It was exported in one branch, and not in another.
+    may_be_private: bool = False
 
 
 Variables = Mapping[str, Binding]

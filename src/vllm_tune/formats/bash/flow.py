@@ -167,7 +167,11 @@ class Flow(Scope):
 def _either(name: str, one: Binding | None, other: Binding | None) -> Binding:
     """A variable after two branches: the words that both begin with, and then the unknown."""
     sides = [side for side in (other, one) if side]
-    merged = sides[0]._replace(is_exported=any(side.is_exported for side in sides))
+    is_exported = any(side.is_exported for side in sides)
+    is_certain = all(side and side.is_exported and not side.may_be_private for side in (one, other))
+    merged = sides[0]._replace(
+        is_exported=is_exported, may_be_private=is_exported and not is_certain
+    )
     first, second = (side.values if side else () for side in (other, one))
     rest = Traced("", (), merged.extent).stand_in(unknown(f"${name}"))
     if first == second and one and other and one.is_exported == other.is_exported:

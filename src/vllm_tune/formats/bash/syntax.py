@@ -29,12 +29,12 @@ Command = Union[
 
 
 class Document:
-    """A here-document. Its body is known only once the parser has reached the next line."""
+    """What `<<`, `<<-` or `<<<` feeds to a command. The first two get their body a line later."""
 
-    def __init__(self, tag: str, strips_tabs: bool) -> None:
-        self.tag = re.sub(r"""['"\\]""", "", tag)
-        self.is_quoted, self.strips_tabs = tag != self.tag, strips_tabs
-        self.body = Traced()
+    def __init__(self, operator: str, word: Traced) -> None:
+        self.operator, self.body = operator, word
+        self.tag = re.sub(r"""['"\\]""", "", word)
+        self.is_quoted = word != self.tag
 
 
 class Simple(NamedTuple):
@@ -161,7 +161,8 @@ class _Parser:
             endings = re.compile(rf"(?m)^\t*{re.escape(document.tag)}$\n?|\Z")
             ending = next(endings.finditer(self.text, self.position))
             body, self.position = self.text.cut(self.position, ending.start()), ending.end()
-            document.body = body.sub(r"(?m)^\t+", lambda _: "") if document.strips_tabs else body
+            is_indented = document.operator == "<<-"
+            document.body = body.sub(r"(?m)^\t+", lambda _: "") if is_indented else body
         return token
 
     def expect(self, *tokens: str) -> str:
@@ -224,6 +225,8 @@ class _Parser:
         match commands:
             case [Simple(["cat"]) as source, Simple() as fed, *rest] if source.document:
                 commands = [fed._replace(document=source.document), *rest]
+            case [Simple(["echo", word]) as source, Simple() as fed, *rest]:
+                commands = [source, fed._replace(document=Document("<<<", word)), *rest]
         command = Subshell(commands) if len(commands) > 1 else commands[0]
         return Not(command) if is_negated else command
 
@@ -278,16 +281,20 @@ class _Parser:
             return None
         target = self.required_word()
         if operator[1] in ("<<", "<<-"):
-            self.documents.append(Document(target, strips_tabs=operator[1] == "<<-"))
+            self.documents.append(Document(operator[1], target))
         return operator[0], target
 
     def simple(self) -> Command:
         words: list[Traced] = []
         start = end = self.position
-        earlier, output = len(self.documents), None
+        document = output = None
         while True:
             if redirection := self.redirection():
-                output = redirection[1] if redirection[0] == ">" else output
+                if redirection[0] == ">":
+                    output = redirection[1]
+                elif redirection[0] in ("<<", "<<-", "<<<"):
+                    is_word = redirection[0] == "<<<"
+                    document = Document(*redirection) if is_word else self.documents[-1]
             elif word := self.word():
                 words.append(word)
                 if len(words) == 1 and self.match(FUNCTION_BRACKETS):
@@ -297,7 +304,6 @@ class _Parser:
             end = self.position
         if end == start:
             raise self.unexpected()
-        document = self.documents[-1] if self.documents[earlier:] else None
         return Simple(words, self.text, start, end, document, output)
 
     def function(self, name: Traced) -> Function:

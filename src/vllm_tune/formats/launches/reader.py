@@ -83,7 +83,7 @@ class Reader:
         """A here-document, which `words` run, or apply, or write to `path`."""
         names = [posixpath.basename(word) for word in words]
         shell = next((i for i, name in enumerate(names) if RUNS_INPUT.fullmatch(name)), None)
-        if shell is None or path:
+        if shell is None or path or re.search(r"\b(cat|tee|kubectl)\b", " ".join(words[shell:])):
             self.read_embedded(self, text, path, view)
         else:
             end = shell if SHELL.fullmatch(names[shell]) else len(words)

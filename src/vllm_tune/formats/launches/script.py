@@ -135,13 +135,13 @@ class Script(Flow):
             values = (*(old if name in self.variables else ()), *items)
         else:
             values = (joined([*old[:1], self.text(value)]).written_as(value.extent), *old[1:])
-        is_exported = self.exports_all or name == "PATH"
-        is_exported |= name in self.variables and self.variables[name].is_exported
-        return name, Binding(values, is_exported, word.extent)
+        was, is_exported = self.variables.get(name, Binding(())), self.exports_all or name == "PATH"
+        may_be_private = was.may_be_private and not is_exported
+        return name, Binding(values, is_exported or was.is_exported, word.extent, may_be_private)
 
     def _bind_word(self, word: Traced, is_exported: bool = False) -> None:
         name, binding = self._assigned(word)
-        self.bind(name, binding._replace(is_exported=binding.is_exported or is_exported))
+        self.bind(name, _exported(binding) if is_exported else binding)
         if len(self.variables) > MAX_VARIABLES:
             raise Unreadable(word.at, f"more than {MAX_VARIABLES:,} variables", "Check the file.")
 
@@ -159,7 +159,7 @@ class Script(Flow):
             if is_local and len(self.frames) > 1:
                 self.frames[-1][1].setdefault(name, self.variables.get(name))
             stays = binding.is_exported and builtin != "export"
-            self.bind(name, binding._replace(is_exported=exports or stays))
+            self.bind(name, _exported(binding) if exports else binding._replace(is_exported=stays))
         return Outcome(self.variables)
 
     def _named(self, field: Traced, builtin: str) -> tuple[str, Binding] | None:
@@ -213,7 +213,12 @@ class Script(Flow):
     def _feed(self, words: Sequence[Traced], document: Document, output: Traced | None) -> bool:
         """Follows a here-document. True if the command does no more than take it."""
         try:
-            body = self.document(document.body, document.is_quoted)
+            is_word = document.operator == "<<<"
+            body = (
+                self.text(document.body)
+                if is_word
+                else self.document(document.body, document.is_quoted)
+            )
         except Unreadable:
             return False
         if words[:-1] == ["read", "-r", "-d", ""]:
@@ -270,7 +275,7 @@ class Script(Flow):
         """What a command would inherit here."""
         named = {n: b for n, b in self.variables.items() if b.values and re.fullmatch(NAME, n)}
         env = {
-            name: Variable(binding.values[0], binding.extent)
+            name: Variable(_inherited(name, binding), binding.extent)
             for name, binding in named.items()
             if (binding.is_exported or exports_all) and len(binding.values) == 1
         }
@@ -307,6 +312,16 @@ class Script(Flow):
 
 def _assignments(words: Sequence[Traced]) -> Iterator[re.Match[str]]:
     return filter(None, map(ASSIGNMENT.match, words))
+
+
+def _exported(binding: Binding) -> Binding:
+    return binding._replace(is_exported=True, may_be_private=False)
+
+
+def _inherited(name: str, binding: Binding) -> Traced:
+    (value,) = binding.values
+    is_open = binding.may_be_private and not is_deferred(value)
+    return value.stand_in(unknown(f"${name}")) if is_open else value
 
 
 def _restored(state: Variables | None, earlier: Mapping[str, Binding | None]) -> Variables | None:

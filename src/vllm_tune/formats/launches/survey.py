@@ -15,12 +15,14 @@ from vllm_tune.formats.config_yml import PASSED_AT_LAUNCH
 from vllm_tune.formats.launches import charts, compose, kubernetes
 from vllm_tune.formats.launches.dockerfile import read_dockerfile
 from vllm_tune.formats.launches.files import Files, View
-from vllm_tune.formats.launches.found import Config, Found, Kind, TextSlot
+from vllm_tune.formats.launches.found import Config, Found, Kind, TextSlot, Variable
 from vllm_tune.formats.launches.host_jobs import read_script, read_unit
 from vllm_tune.formats.launches.reader import STARTS_VLLM, Reader
 from vllm_tune.formats.launches.recognise import STARTS_AS_YAML, Format, format_of
 from vllm_tune.formats.launches.script import Script
+from vllm_tune.formats.scripts import JSON_VARIABLE
 from vllm_tune.settings.launch import Place
+from vllm_tune.settings.placeholders import placeholder
 
 STANDARD_INPUT = "standard input"
 VLLM_IMAGE = re.compile(r"vllm-(?:openai|cpu|release)|/vllm:")
@@ -95,20 +97,27 @@ def env_beside(path: str, config_text: str) -> str | None:
 
 def _read_config(reader: Reader, text: Traced, env_path: str | None, view: View) -> None:
     config = Config(text, parse_entries(text, reader.files.place(text.at).path))
-    path, passed = reader.files.place(text.at).path, list(re.finditer(PASSED_AT_LAUNCH, text))
-    if passed and (script := view.open("serve.sh")):
-        read_script(reader, script, view)
-    own = [found for found in reader.found if found.config and found.config.text is text]
-    if not own:
-        _read_env(reader, (env_path and reader.files.open(env_path)) or Traced(), view)
-        for flag in passed:
-            message = f"serve.sh passes {flag[1]}, and there is none here that reads {path}"
-            fix = "Put that script beside it, or write the flag in place of this comment."
-            at = text.offsets[flag.start()]
-            reader.found[0] = reader.found[0].doubting(Kind.UNKNOWN, at, message, fix)
-    found = (own or reader.found)[0]
-    doubts = tuple(doubt for doubt in found.doubts if not (own and doubt.kind is Kind.LEFT_OUT))
-    reader.found[:] = [found._replace(at=text.at, config=config, doubts=doubts)]
+    _read_env(reader, (env_path and reader.files.open(env_path)) or Traced(), view)
+    found = reader.found.pop()._replace(at=text.at, config=config)
+    reader.found[:] = [_with_own_script(reader, found, text, view)]
+
+
+def _with_own_script(reader: Reader, found: Found, config: Traced, view: View) -> Found:
+    """Our serve.sh passes the flags that hold a placeholder, and names the JSON files."""
+    passed = list(re.finditer(PASSED_AT_LAUNCH, config))
+    script = view.open("serve.sh") if passed or "Mooncake" in config else None
+    names = re.findall(JSON_VARIABLE, script or "")
+    found = found.with_env({name: Variable(Traced(placeholder(name))) for name in names})
+    if passed:
+        read_script(reader, script or Traced(), view)
+    for started in reader.found:
+        if started.config and started.config.text is config:
+            return found._replace(words=started.words)
+    for flag in passed:
+        message = f"serve.sh passes {flag[1]}, and there is none here that reads this config"
+        fix = "Put that script beside it, or write the flag in place of this comment."
+        found = found.doubting(Kind.UNKNOWN, config.offsets[flag.start()], message, fix)
+    return found
 
 
 def _read_env(reader: Reader, text: Traced, view: View) -> None:
