@@ -45,9 +45,16 @@ def test_an_embedded_launch_is_read_and_edited(cli, name, text):
     assert Path(name).read_text() == text.replace("8", "4")
 
 
-def test_a_script_that_an_image_never_starts_is_not_passed_in_silence(cli):
-    write("Dockerfile", f"FROM base\nRUN <<END\nexec {SERVE}\nEND\n")
+@pytest.mark.parametrize("run", [f"<<END\nexec {SERVE}\nEND", f"echo '{SERVE}' >/run.sh"])
+def test_a_script_that_an_image_builds_is_not_passed_in_silence(cli, run):
+    write("Dockerfile", f"FROM base\nRUN {run}\n")
     assert cli("check . --format json").codes == {"not-read"}
+
+
+def test_a_scripts_help_is_no_launch(cli):
+    write("run.sh", f"usage() {{ cat >&2 <<END\nRuns {SERVE}\nEND\n}}\n{SERVE}\n")
+    result = cli("check . --format json").json
+    assert (result["launches"], result["findings"]) == (1, [])
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,8 @@ def _stages(reader: Reader, source: Traced, context: View) -> Iterator[Stage]:
     )
     for line in INSTRUCTION.finditer(text):
         keyword, rest = line[1].upper(), text.group(line, 2)
-        reader.understand(rest)
+        if not (keyword == "RUN" and ">" in rest):  # that may write the script which it starts
+            reader.understand(rest)
         if keyword == "FROM":
             yield named.setdefault(name, stage)
             words = [str(scope.text(word)) for word in split_words(rest) if word[:2] != "--"]

@@ -179,7 +179,9 @@ class Script(Flow):
         name, arguments = words[0], words[1:]
         if name in self.functions:
             return self._call(name, arguments)
-        if command.document and self._feed(words, command.document, command.output):
+        if command.document and words == ["cat"] and not re.search(">(?!&)", command.text):
+            self.reader.understand(command.document.body)  # it is only shown, as a script's help is
+        elif command.document and self._feed(words, command.document, command.output):
             return self.decided(None)
         match name:
             case "[" | "test":
