@@ -97,7 +97,9 @@ compiler-missing:
   - "/tmp/a/main.c:5:10: fatal error: Python.h: No such file or directory"
 library-mismatch: ["ValueError: 'aimv2' is already used by a Transformers config, pick another name."]
 weights-out-of-memory: ["torch.OutOfMemoryError: HIP out of memory. Tried to allocate 1 GiB."]
-host-out-of-memory: ["RuntimeError: DefaultCPUAllocator: can't allocate memory: you tried to allocate 9 bytes."]
+host-out-of-memory:
+  - "RuntimeError: DefaultCPUAllocator: can't allocate memory: you tried to allocate 9 bytes."
+  - "terminate called after throwing an instance of 'std::bad_alloc'"
 peer-access-fails: ["Failed: Cuda error /workspace/csrc/custom_all_reduce.cuh:453 'invalid argument'"]
 wrong-interface: ["RuntimeError: Gloo connectFullMesh failed with no error"]
 rdma-memory-locked: ["ncclSystemError: System call failed. Call to ibv_reg_mr failed"]
@@ -119,13 +121,19 @@ start-timed-out: ["TimeoutError: Timed out waiting for engine core processes to 
 segmentation-fault: ["!!!!!!! Segfault encountered !!!!!!!"]
 stopped-while-starting:
   - "KeyboardInterrupt: terminated"
+  - "[1]+  Terminated              vllm serve org/m"
+  - "slurmstepd: error: *** JOB 7 ON a CANCELLED AT 2027-01-01T00:00:00 DUE TO TIME LIMIT ***"
   - "Normal  Killing  kubelet  Container vllm failed startup probe, will be restarted"
 worker-killed:
   - "Killed"
+  - "start.sh: line 2: 71 Killed      CUDA_VISIBLE_DEVICES=0 nohup serve"
+  - "zsh: killed     vllm serve org/m"
+  - "slurmstepd: error: Detected 1 oom_kill event. Some of the step tasks have been OOM Killed."
   - "start.sh: line 2: 71 Killed      /opt/venv/bin/vllm serve org/m"
   - "vllm-1 exited with code 137"
   - "vllm.service: Main process exited, code=killed, status=9/KILL"
   - "ERROR Worker proc VllmWorker-0 died unexpectedly, shutting down executor."
   - "ERROR Worker VllmWorkerProcess pid 71 died, exit code: -9"
 setting-refused: ["NotImplementedError: VLLM_A_FEATURE=1 is not supported on this device."]
-cause-not-logged: ["RuntimeError: Engine core initialization failed. See root cause above."]
+cause-not-logged:
+  - "RuntimeError: Engine core initialization failed. See root cause above."

@@ -235,6 +235,20 @@ def test_a_stop_is_a_failure_only_before_the_server_is_ready(doctor):
     assert doctor(BEGIN + "KeyError: 'novel'\n" + stop).codes == {"unknown-failure"}
 
 
+@pytest.mark.parametrize(
+    ("text", "reason", "status", "code"),
+    [
+        (BEGIN, "OOMKilled", 137, "worker-killed"),
+        (READY, "OOMKilled", 137, "worker-killed"),
+        (BEGIN, "Error", 1, "cause-not-logged"),
+        (BEGIN + "KeyError: 'novel'\n", "Error", 1, "unknown-failure"),
+    ],
+)
+def test_a_pods_description_says_how_it_ended(doctor, text, reason, status, code):
+    described = f"  Last State:     Terminated\n    Reason:  {reason}\n    Exit Code:    {status}\n"
+    assert doctor(text + described).codes == {code}
+
+
 def test_the_extended_cache_is_the_real_one(doctor):
     text = "Available KV cache memory: 60.1 GiB\nExtended KV cache to 7200 blocks (56.25 GiB).\n"
     assert doctor(BEGIN + text + READY).json["log"]["kv_cache_gib"] == 56.25

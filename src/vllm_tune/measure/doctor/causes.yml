@@ -414,7 +414,7 @@
 
 - code: illegal-instruction
   signs:
-    - Illegal instruction
+    - (Illegal|illegal hardware) instruction
     - SIGILL
     - status=4/ILL
     - (?:[Ee]xit ?[Cc]ode:?|with code|':) +(-4|132)\b
@@ -594,7 +594,7 @@
     - /dev/shm
     - shm in SHMManager failed
     - No space left on device.*psm_
-    - Bus error
+    - '[Bb]us error'
     - SIGBUS
     - (?:[Ee]xit ?[Cc]ode:?|with code|':) +(-7|135)\b
   fix: >-
@@ -627,7 +627,7 @@
   source: os
 - code: command-missing
   signs:
-    - vllm\S* ((command |executable file )?not found|Permission denied)
+    - 'vllm"?: ((command |executable file )?not found|Permission denied)'
   fix: Put the bin folder of vLLM's environment on PATH, and let the server's user run it and its Python.
   source: container runtime
 - code: wrong-image-architecture
@@ -882,7 +882,7 @@
   source: vllm/v1/engine/core_client.py
 - code: segmentation-fault
   signs:
-    - Segmentation fault
+    - '[Ss]egmentation fault'
     - Segfault encountered
     - SIGSEGV
     - (?:[Ee]xit ?[Cc]ode:?|with code|':) +(-11|139)\b
@@ -898,6 +898,7 @@
     - failed (liveness|startup) probe
     - SIGTERM
     - Terminated
+    - CANCELLED AT
     - shutdown triggered
     - trigger received
     - start operation timed out
@@ -911,7 +912,7 @@
   key: gpu-memory-utilization
   signs:
     - (?:[Ee]xit ?[Cc]ode:?|with code|exit status|':) +(-9|137)\b
-    - Killed
+    - 'Killed|zsh: killed'
     - SIGKILL
     - status=9/KILL
     - oom[-_]kill
@@ -940,7 +941,8 @@
   is_last_resort: true
   signs:
     - See root cause above|See stack trace for the root cause
+    - '(exited with code|Exit Code: +|status=) ?[1-9]|Aborted'
   fix: >-
-    This only passes on the engine's failure. Give the log from its start, with stderr (`kubectl logs
+    This says only that the server failed. Give the log from its start, with stderr (`kubectl logs
     --previous --tail=-1`). If this is all of it, the engine was killed or crashed: see dmesg.
   source: vllm/v1/engine/utils.py

@@ -73,9 +73,11 @@ LAST_WORDS = {
         " error",
         r"((?:fatal error: |Cuda error |rocBLAS error|exec format error).*)",
     ),
+    "native": ("terminate called", r"(terminate called after throwing .*)"),
+    "native_message": ("what(): ", r"what\(\): +(.*)"),
     "gpu_fault": ("Memory access fault by GPU", r"(Memory access fault by GPU.*)"),
     "libnuma": ("libnuma: Warning", r"(libnuma: Warning: .*(?:out of range|invalid).*)"),
-    "command": ("not found", r"((?:\S*vllm\S* (?:command |executable file )?)not found.*)"),
+    "command": ("not found", r'(vllm"?: (?:command |executable file )?not found.*)'),
     "denied": ("vllm: Permission denied", r"(vllm: Permission denied)"),
     "bootstrap": ("An attempt has been made to", r"(An attempt has been made to start .*)"),
     "assembler": ("ptxas fatal", r"(ptxas fatal.*)"),
@@ -83,7 +85,8 @@ LAST_WORDS = {
 }
 # Signals, as shells, container runtimes, Kubernetes and systemd report them.
 CRASHES = {
-    "Killed": r"OOMKilled|\bKilled(?:$| +(?:\S*vllm|\S*python|process \d+ \((?:vllm|VLLM|python)))",
+    "Killed": r"OOM ?Killed|\bKilled(?:$|\\n|  | .*(?:vllm|VLLM|python))",
+    "zsh: ": r"zsh: (?:killed|illegal hardware instruction|segmentation fault|bus error)",
     "Bus error": r"Bus error",
     "Illegal instruction": r"Illegal instruction",
     "Segmentation fault": r"Segmentation fault",
@@ -98,16 +101,28 @@ CRASHES = {
 STOPS = {
     "KeyboardInterrupt": r"KeyboardInterrupt(?:: .*)?$",
     "probe": r"failed (?:liveness|startup) probe|Liveness probe failed",
-    "Terminated": r"\bTerminated(?:$| +(?:\S*vllm|\S*python))",
+    # To `kubectl describe`, any container that has ended is in the state Terminated.
+    "Terminated": r"(?<!State: )(?<!  )\bTerminated(?:$|  | .*(?:vllm|python))|\]\+ +Terminated",
+    "CANCELLED AT": r"CANCELLED AT .*",
     "exited with code 143": r"exited with code 143",
     "Exit Code: ": r"Exit Code: +143",
     "start operation timed out": r"start operation timed out",
 }
+# These say only that the process is gone.
+EXITS = {
+    "exited with code ": r"exited with code [1-9]\d*",
+    "Exit Code: ": r"Exit Code: +[1-9]\d*",
+    "code=": r"code=(?:exited|dumped), status=[1-9]\S*",
+    "Aborted": r"Aborted +\(core dumped\)",
+}
 SEARCHES = [(kind, anchor, re.compile(pattern)) for kind, (anchor, pattern) in FIGURES.items()]
 TAIL_SEARCHES = [
     *((kind, anchor, re.compile(pattern)) for kind, (anchor, pattern) in LAST_WORDS.items()),
-    *(("crashed", anchor, re.compile(f"({pattern})")) for anchor, pattern in CRASHES.items()),
-    *(("stopped", anchor, re.compile(f"({pattern})")) for anchor, pattern in STOPS.items()),
+    *(
+        (kind, anchor, re.compile(f"({pattern})"))
+        for kind, forms in (("crashed", CRASHES), ("stopped", STOPS), ("exited", EXITS))
+        for anchor, pattern in forms.items()
+    ),
 ]
 BEGINNINGS = ("arguments", "architecture", "usage_error")
 EXCEPTIONS = (
@@ -121,9 +136,10 @@ ERRORS = (
     *EXCEPTIONS,
     *("traceback", "resources", "nvml", "invalid", "refused", "usage_error", "tool_error"),
     *("gpu_fault", "libnuma", "command", "denied", "bootstrap", "assembler", "runtime"),
+    *("native", "native_message"),
 )
 DEATHS = ("died", "crashed")
-ENDINGS = ("ready", "engine_failed", "usage_error", "stopped", *DEATHS)
+ENDINGS = ("ready", "engine_failed", "usage_error", "stopped", "exited", *DEATHS)
 # A log level stands before the message. The same words inside one, as in NCCL_DEBUG, are not one.
 MILD_LEVEL = re.compile(r"(?<![\w=])(?:WARNING|DEBUG)(?![\w=])|INFO \d\d-\d\d |\wWarning: ")
 # vLLM logs these as errors, and carries on.
@@ -176,7 +192,8 @@ def read_log(path: str) -> list[Start]:
             with io.TextIOWrapper(raw, encoding, errors="replace", newline="") as text:
                 events = _events(text)
     except OSError as error:
-        raise TuneError(f"cannot read {path}: {error.strerror}", "Check the path.") from None
+        name = "standard input" if path == "-" else path
+        raise TuneError(f"cannot read {name}: {error.strerror}", "Name a log file.") from None
     starts = [Start([])]
     has_ended = False
     for event in events:

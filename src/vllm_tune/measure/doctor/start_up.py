@@ -21,7 +21,7 @@ WRAPPERS = re.compile(
     r"|Connection|BrokenPipe|EOFError|Traceback \(most"
 )
 # Any program's log may hold these.
-COMMON_KINDS = (*ERRORS, *DEATHS, "ready", "request")
+COMMON_KINDS = (*ERRORS, *DEATHS, "ready", "request", "exited")
 NUMA_FIXES = {
     "policy_denied": "Add the SYS_NICE capability.",
     "numa_denied": "Add the SYS_NICE capability, and allow migrate_pages in the seccomp profile; "
@@ -70,10 +70,10 @@ def start_findings(start: Start) -> Iterator[Finding]:
 def _suspects(start: Start) -> list[Event]:
     """The lines that may say why the server is down; none if it is up, or was stopped."""
     suspects = [e for e in start.events if e.kind in (*ERRORS, *DEATHS) and is_fatal(e)]
-    if not (ready := start.ready):
-        return sorted(suspects + start.all("stopping") + start.all("stopped"))
-    # It survived whatever came before, and an orderly stop logs errors of its own.
     stops = start.all("stopping") + start.all("stopped")
+    if not (ready := start.ready):
+        return sorted(suspects + stops + start.all("exited"))
+    # It survived whatever came before, and an orderly stop logs errors of its own.
     stop = min((event for event in stops if event > ready), default=None)
     suspects = [event for event in suspects if event > ready and not (stop and event > stop)]
     is_down = any(event.kind in DEATHS or "EngineDeadError" in event.line for event in suspects)
