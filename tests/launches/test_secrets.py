@@ -159,6 +159,7 @@ def test_printed_text_is_redacted(cli, line):
 @pytest.mark.parametrize(
     "text",
     [
+        "it must be a mapping of keys to values",
         "p99 time to the first token: 50 ms",
         "max_tokens=5, eos_token='</s>', api_key=None, hf_token: true",
         "--set 'api-key=$VLLM_API_KEY' --env HF_TOKEN=VALUE",

@@ -98,7 +98,7 @@ def secret_spans(text: str) -> Iterator[tuple[int, int]]:
 def _is_prose(match: re.Match[str]) -> bool:
     name, before = match["name"], match.string[max(match.start() - 2, 0) : match.start()]
     if match["words"] or match["next"]:
-        return not (name.startswith("--") or "value" in match[0])
+        return not (name.startswith("--") or re.search(r"""\bvalue['"]?:""", match[0]))
     is_in_sentence = name.isalpha() and name.islower() and re.fullmatch(r"\w ", before)
     return match["sign"] == ":" and bool(is_in_sentence)
 
