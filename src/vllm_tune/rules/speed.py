@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from vllm_tune.engine.speed.figures import QUEUE_SHARE
 from vllm_tune.engine.speed.performance import Performance
 from vllm_tune.rules.evaluation import Evaluation
 from vllm_tune.rules.finding import Problem, RuleSet
@@ -10,8 +11,6 @@ from vllm_tune.units import figure
 RULES: RuleSet[Evaluation] = RuleSet("Speed, given a workload")
 LATENCY_NAMES = {"ttft": "TTFT", "tpot": "TPOT", "itl": "gap"}
 MORE_HARDWARE = "Relax it, or see what `vllm-tune size` lists."
-# A queue is worth naming when it holds this share of the requests.
-QUEUE_SHARE = 0.15
 
 
 @RULES.rule("error")

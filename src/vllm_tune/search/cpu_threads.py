@@ -96,17 +96,11 @@ def _node_of_each_rank(launch: Launch, host: Host) -> list[NumaNode]:
     return min(in_order, by_socket, key=lambda order: _split_groups(host, order, tp))
 
 
-def _socket_of(host: Host, node: NumaNode) -> int:
-    """Firmware numbers the nodes that have CPUs socket by socket."""
-    with_cpus = [other.id for other in host.numa_nodes if other.cpus] or [node.id]
-    return with_cpus.index(node.id) * host.sockets // len(with_cpus)
-
-
 def _grouped_by_socket(host: Host, nodes: list[NumaNode], tp: int) -> list[NumaNode]:
     """As many whole TP groups as each socket holds, and then the nodes left over."""
     grouped: list[NumaNode] = []
     by_id = sorted(nodes, key=lambda node: node.id)
-    for _, members in itertools.groupby(by_id, lambda node: _socket_of(host, node)):
+    for _, members in itertools.groupby(by_id, host.socket_of):
         socket = list(members)
         grouped += socket[: len(socket) // tp * tp]
     return grouped + [node for node in by_id if node not in grouped]
@@ -115,7 +109,7 @@ def _grouped_by_socket(host: Host, nodes: list[NumaNode], tp: int) -> list[NumaN
 def _split_groups(host: Host, nodes: list[NumaNode], tp: int) -> int:
     """How many TP groups would all-reduce across sockets."""
     groups = (nodes[start : start + tp] for start in range(0, len(nodes), tp))
-    return sum(len({_socket_of(host, node) for node in group}) > 1 for group in groups)
+    return sum(len({host.socket_of(node) for node in group}) > 1 for group in groups)
 
 
 def _cores_of_each_rank(host: Host, nodes: list[NumaNode]) -> list[list[int]]:

@@ -7,10 +7,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from vllm_tune.engine.defaults import SEQS
+from vllm_tune.engine.speed.figures import QUEUE_SHARE
 from vllm_tune.engine.speed.performance import Limit
 from vllm_tune.engine.speed.screen import Screen
 from vllm_tune.rules.evaluation import Evaluation
-from vllm_tune.rules.speed import LATENCY_NAMES, QUEUE_SHARE, is_queueing
+from vllm_tune.rules.speed import LATENCY_NAMES, is_queueing
 from vllm_tune.search.candidate import Candidate
 from vllm_tune.search.fit import fit
 from vllm_tune.search.improve import Improver
