@@ -147,3 +147,9 @@ def test_gpus_that_are_asked_for_in_other_words(cli, text):
 def test_a_charts_api_key_stays_required(cli):
     values = "servingEngineSpec: {vllmApiKey: abc, modelSpec: [{modelURL: a}]}"
     assert converted(cli, "values.yaml", values)["env"] == {"VLLM_API_KEY": "${VLLM_API_KEY}"}
+
+
+@pytest.mark.parametrize(("target", "codes"), [(">> run.sh", ["not-read"]), ("> run.log", [])])
+def test_a_launch_that_is_echoed_into_a_script_is_reported_as_unread(cli, target, codes):
+    write("setup.sh", f'vllm serve org/m\necho "vllm serve org/other" {target}\n')
+    assert [found["code"] for found in cli("check . --format json").json["findings"]] == codes

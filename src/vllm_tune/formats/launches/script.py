@@ -31,6 +31,7 @@ MAX_VARIABLES = 2000
 # Kept among the variables, so that each branch has its own: the working folder, and before its
 # path, each file that the script writes.
 FOLDER, WRITTEN = ".", ">"
+WRITES_A_SCRIPT = re.compile(r"(?s)(echo|printf)\s.*> ?\S{0,256}\.(sh|sbatch|slurm)\b")
 
 
 class Script(Flow):
@@ -100,6 +101,8 @@ class Script(Flow):
 
     def command(self, command: Simple) -> Outcome:
         text, written = command.text, command.words
+        if WRITES_A_SCRIPT.match(text):  # we do not follow that, so it must count as unread
+            return self.decided(True)
         self.reader.understand(text)
         count = next((i for i, w in enumerate(written) if not ASSIGNMENT.match(w)), len(written))
         prefix, rest = written[:count], written[count:]
