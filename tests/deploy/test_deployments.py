@@ -340,3 +340,8 @@ def test_check_reads_our_files_back_and_finds_the_same_launches(cli, source, kin
         assert fixed.items() <= launch.flags.items()
         assert launch.flags.keys() - process["config"].keys() == {"host", "shutdown-timeout"}
         assert process["env"].keys() - launch.env.keys() <= set(BINDING_VARIABLES)
+
+
+def test_a_cpu_pod_that_binds_as_it_starts_is_not_told_to_unbind(cli):
+    assert cli("convert qwen3-1.7b-cpu --cpu xeon6 --emit kubernetes --name chat").status == 0
+    assert "threads-exceed-quota" not in cli("check kubernetes.yml --cpu xeon6 --format json").codes

@@ -163,4 +163,4 @@ def test_replicas_are_spread_evenly_over_servers_of_the_named_size():
 def test_what_no_number_of_replicas_serves_or_no_server_holds_is_ruled_out():
     slow = smallest(source("--stream-interval 9", concurrency=4, itl_sla_ms=50), Freedom())
     large = smallest(source("", "l4:2", llama(120, 8192, 28672, 64), concurrency=1), Freedom())
-    assert ("no number of them" in slow.reason, "for weights" in large.reason) == (True, True)
+    assert ("all but idle" in slow.reason, "for weights" in large.reason) == (True, True)

@@ -21,6 +21,7 @@ from vllm_tune.engine.scenario import Scenario
 from vllm_tune.hardware.host import Host
 from vllm_tune.rules.evaluation import Evaluation
 from vllm_tune.rules.finding import Problem, RuleSet
+from vllm_tune.settings.placeholders import is_deferred
 from vllm_tune.settings.ranks import BIND, TP, bound_cpus, local_ranks
 from vllm_tune.units import MIB, format_ids, gib
 
@@ -183,7 +184,7 @@ def threads_exceed_quota(evaluation: Evaluation) -> Iterator[Problem]:
     throttled, and pins itself to the same cores as its neighbours."""
     _, host = _target(evaluation)
     launch, quota = evaluation.launch, host.cpu_quota
-    if quota is None or not host.is_throttled:
+    if quota is None or not host.is_throttled or is_deferred(launch.env.get(BIND, "")):
         return
     ranks, asked = local_ranks(launch), launch.env.get("OMP_NUM_THREADS", "")
     is_free = launch.env.get(BIND) == "nobind" and asked.isdecimal()
