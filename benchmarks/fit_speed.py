@@ -10,6 +10,7 @@ import argparse
 import itertools
 import json
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -79,6 +80,11 @@ def ranking(points, errors):
     }
 
 
+def without_generation_config(point):
+    model = replace(point.scenario.model, uses_top_p=None)
+    return point._replace(scenario=replace(point.scenario, model=model))
+
+
 def refit(kind, points, document, rounds):
     """Updates the document's constants, and gives the report's rows."""
     fit = Fit(kind, points, document["factors"])
@@ -89,6 +95,11 @@ def refit(kind, points, document, rounds):
     errors = {"fitted": {point.id: residuals(point, factors) for point in points}}
     for how, own in folds.items():
         errors[how] = {point.id: residuals(point, own[point.id]) for point in points}
+    if kind == "cpu":
+        errors["model left out, without generation_config.json"] = {
+            p.id: residuals(without_generation_config(p), folds["model left out"][p.id])
+            for p in points
+        }
     # The band is around the prediction, for a model that the fit has not seen.
     band = summary(points, errors["model left out"], sign=-1)
     gains = [abs(math.expm1(m - p)) for m, p, _ in pairs(points, errors["model left out"])]

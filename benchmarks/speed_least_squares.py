@@ -20,6 +20,8 @@ GROUP_WORTH = 8
 # Runs of the releases that configs are written for count this much more.
 RECENT, RECENT_WEIGHT = (0, 24, 0), 1.6
 NUDGE = 0.08
+# Times add, so a longer step in their logarithms overshoots, and needs a second one.
+LONG_STEP = 0.2
 
 
 def residuals(point, factors):
@@ -64,8 +66,8 @@ class Fit:
             factors.setdefault(group, {})[name] = float(f"{math.exp(value):.4g}")
         return factors
 
-    def residuals(self):
-        factors = self.factors(self.values)
+    def residuals(self, values):
+        factors = self.factors(values)
         return np.concatenate([residuals(point, factors) for point in self.points])
 
     @mock.patch.multiple(traffic, DETAIL=40, MOST_USERS=80, MOST_REQUESTS=80)
@@ -89,30 +91,35 @@ class Fit:
             blocks.append(block)
         return np.vstack(blocks)
 
-    def step(self, slopes, errors, kept=None):
+    def step(self, values, slopes, errors, kept=1):
         """The move that minimises Huber's loss of the linearised errors, within the priors."""
-        kept = np.ones(len(errors)) if kept is None else kept
         move, pull = np.zeros(len(self.keys)), self.spread**-2
         for _ in range(12):
             scaled = np.abs(errors + slopes @ move) / self.noise
             weights = kept * self.weights**2 / np.maximum(scaled, 1) / 4
             normal = slopes.T @ (slopes * weights[:, None]) + np.diag(pull)
-            gradient = slopes.T @ (weights * errors) + pull * (self.values - self.mean)
+            gradient = slopes.T @ (weights * errors) + pull * (values - self.mean)
             move = -np.linalg.solve(normal, gradient)
         return move
 
     def improve(self):
         slopes = self.slopes()
         for _ in range(3):
-            errors = self.residuals()
-            self.values += np.clip(0.6 * self.step(slopes, errors), -0.3, 0.3)
+            move = self.step(self.values, slopes, self.residuals(self.values))
+            self.values += np.clip(0.6 * move, -0.3, 0.3)
         return slopes
 
     def without(self, slopes, field):
-        """For each point, the constants after a step without the points that share its field."""
-        errors, labels = self.residuals(), [getattr(point, field) for point in self.points]
+        """For each point, the constants refitted without the points that share its field."""
+        errors, labels = (
+            self.residuals(self.values),
+            [getattr(point, field) for point in self.points],
+        )
         folds = {}
         for label in set(labels):
             kept = np.array([labels[row] != label for row in self.rows], float)
-            folds[label] = self.factors(self.values + self.step(slopes, errors, kept))
+            values = self.values + self.step(self.values, slopes, errors, kept)
+            if np.abs(values - self.values).max() > LONG_STEP:
+                values += self.step(values, slopes, self.residuals(values), kept)
+            folds[label] = self.factors(values)
         return {point.id: folds[label] for point, label in zip(self.points, labels, strict=True)}

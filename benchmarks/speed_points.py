@@ -3,6 +3,7 @@
 import functools
 import json
 import shlex
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,6 +28,14 @@ NODE_BYTES = 256 * GIB
 # Those of cpu_dtype.py: tokens in and out, users and requests.
 DTYPE_LOADS = {"decode, 1 at a time": (4, 32, 1, 2), "64 in, 16 out, 4 at a time": (64, 16, 4, 4)}
 XEON6_FLAGS = ("avx2", "avx512f", "avx512_bf16", "amx_bf16")
+# What their generation_config.json says, which the data leaves out and no client overrides.
+USES_TOP_P = {
+    "Qwen/Qwen2.5-0.5B-Instruct": True,
+    "Qwen/Qwen3-4B": True,
+    "meta-llama/Llama-3.1-8B-Instruct": True,
+    "google/gemma-2-2b-it": False,
+    "microsoft/phi-4": False,
+}
 # What each figure is called in the sources, and how to read it from a Performance.
 FIGURES = {
     "tokens": lambda p: p.output_tokens_per_s,
@@ -128,7 +137,7 @@ def public_point(row, folder):
     else:
         hardware = parse_gpu_option(f"{row['hardware']}:{row['count']}")
     args = row["server_args"].replace("--cuda-graph-sizes", "--max-cudagraph-capture-size")
-    model = shape(folder / row["model_config"])
+    model = replace(shape(folder / row["model_config"]), uses_top_p=USES_TOP_P.get(row["model"]))
     machine = row.get("host", {}).get("instance", row["hardware"]).partition("@")[0]
     return point(
         (row["id"], row["kind"], row["set"], family(model), row["hardware"], machine),

@@ -167,13 +167,14 @@ def test_an_assumed_link_is_named(on, words, assumed):
 
 
 def test_groups_multiply_and_older_releases_pay_more():
-    older = {"older_layer_us": 7, "older_sequence_us": 11, "older_launch_slowdown": 4}
+    older = {"older_layer_us": 7, "older_sort_ns": 11, "older_launch_slowdown": 4}
     older |= {"older_emulated_speed": 0.25, "emulated_share": 3}
     times = {"layer_us": 5, "sequence_us": 3, "launch_us": 6, "piecewise_launch_us": 9}
     fit = {"gpu": older | times, "hopper": {"layer_us": 3}, "ampere": {"layer_us": 99}}
     new, old = (constants_of(("gpu", "hopper"), (0, minor, 0), fit) for minor in (11, 10))
     assert [getattr(new, name) for name in (*times, "emulated_share")] == [15, 3, 6, 9, 3]
-    assert [getattr(old, name) for name in (*times, "emulated_share")] == [22, 14, 24, 36, 0.75]
+    assert [getattr(old, name) for name in (*times, "emulated_share")] == [22, 3, 24, 36, 0.75]
+    assert (new.older_sort_ns, old.older_sort_ns) == (0, 11)
 
 
 def test_a_constant_that_was_not_fitted_is_neutral_or_next_to_no_time():

@@ -21,6 +21,7 @@ from vllm_tune.errors import CannotEstimateError
 from vllm_tune.hardware.accelerators import parse_gpu_option
 from vllm_tune.hardware.host import Accelerator, Host
 from vllm_tune.hardware.processors import parse_cpu_option
+from vllm_tune.models.locate import from_folder
 from vllm_tune.models.reader import ModelFiles, read_shape
 from vllm_tune.settings.argv import parse_argv
 from vllm_tune.settings.flags import load_table
@@ -293,3 +294,26 @@ def test_any_load_gets_sound_figures_for_bounded_work(words, load):
 def test_the_same_inputs_give_the_same_figures():
     load = {"target_qps": 9.0, "length_spread": 0.5}
     assert speed(**load) == speed(**load)
+
+
+def test_a_short_poisson_run_bunches_no_more_than_a_real_one():
+    """An H200 had a p99 TTFT of 941 ms here, and at a third of the rate a p99 gap of 15 ms."""
+    load = {"on": "h200", "tokens": (6000, 256), "requests": 48}
+    busy = speed("--max-num-batched-tokens 512", target_qps=3.8, **load)
+    assert busy.ttft_ms.p99 == pytest.approx(941, rel=0.3)
+    assert speed(target_qps=1.2, **load).itl_ms.p99 < 30
+
+
+@pytest.mark.parametrize(("release", "sorts"), [("0.22.1", True), ("0.36.0", False)])
+def test_top_p_slows_only_an_older_release_on_a_cpu(tmp_path, release, sorts):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_1B))
+    launch, scenario, found = subject(on=XEON6, model=LLAMA_1B)
+    times = []
+    for text in ('{"top_p": 1.0}', "not JSON", '{"top_p": 0.9}'):
+        (tmp_path / "generation_config.json").write_text(text)
+        own = replace(
+            scenario, release=load_table(release), model=read_shape(from_folder(tmp_path))
+        )
+        times.append(predict(launch, own, found).tpot_ms.p50)
+    assert times == sorted(times)
+    assert len(set(times)) == (3 if sorts else 1)

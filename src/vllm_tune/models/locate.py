@@ -10,7 +10,7 @@ from vllm_tune.documents.text import read_json
 from vllm_tune.errors import CannotEstimateError, TuneError
 from vllm_tune.models.reader import ModelFiles
 
-SMALL_FILES = ("config.json", "hf_quant_config.json", "modules.json")
+SMALL_FILES = ("config.json", "hf_quant_config.json", "modules.json", "generation_config.json")
 HUB_TIMEOUT_S = 10
 USE_A_LOCAL_COPY = "pass --model-config with a folder that holds its config.json"
 
@@ -31,7 +31,15 @@ def from_folder(path: str | Path) -> ModelFiles:
         read_json(sidecar) if sidecar.exists() else None,
         size if isinstance(size, int) else None,
         (folder / "modules.json").exists(),
+        _uses_top_p(folder / "generation_config.json"),
     )
+
+
+def _uses_top_p(file: Path) -> bool | None:
+    try:
+        return read_json(file).get("top_p") not in (None, 1)
+    except TuneError:  # vLLM starts without this file
+        return None
 
 
 def _checkpoint_bytes(sizes: Mapping[str, int]) -> int | None:

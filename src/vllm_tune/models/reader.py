@@ -33,6 +33,7 @@ class ModelFiles(NamedTuple):
     checkpoint_bytes: int | None = None
     # Sentence Transformers' modules.json makes a decoder an embedding model.
     has_pooling_modules: bool = False
+    uses_top_p: bool | None = None
 
 
 def read_shape(files: ModelFiles, overrides: Mapping[str, Any] | None = None) -> ModelShape:
@@ -108,6 +109,7 @@ def _read(config: Fields, files: ModelFiles) -> ModelShape:
         is_bidirectional=is_bidirectional,
         is_encoder_decoder=bool(config.get("is_encoder_decoder")),
         checkpoint_bytes=files.checkpoint_bytes,
+        uses_top_p=files.uses_top_p,
         has_remote_config="AutoConfig" in config.section("auto_map").values,
     )
     try:

@@ -34,6 +34,8 @@ class Recurrent(NamedTuple):
     # Mamba-2's groups are copied to the ranks that share them.
     groups: int = 0
     group_channels: int = 0
+    # Its prefill kernel can save the state only at multiples of this many tokens.
+    chunk_tokens: int = 1
 
 
 class Layer(NamedTuple):
@@ -136,6 +138,8 @@ class ModelShape:
     unread_fields: tuple[str, ...] = ()
     # Whether its repository brings a config class of its own.
     has_remote_config: bool = False
+    # Whether its generation_config.json makes top-p sampling the default; None without that file.
+    uses_top_p: bool | None = None
 
     @property
     def encoder_parameters(self) -> int:

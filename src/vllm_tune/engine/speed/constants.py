@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from vllm_tune.settings.release import Version
 
 # Measurements of earlier releases differ enough to need the `older_` constants.
-LEANER_FROM = {"gpu": (0, 11, 0), "cpu": (0, 24, 0)}
+LEANER_FROM = {"gpu": (0, 11, 0), "cpu": (0, 25, 0)}
 # By group of hardware. A device multiplies those of its groups: gpu, cuda, hopper.
 Factors = Mapping[str, Mapping[str, float]]
 
@@ -45,16 +45,18 @@ class Constants(NamedTuple):
     logit_passes: float = 1
     # The part of sampling that more cores do not shorten.
     logit_ns: float = 0
+    # For top-p, older releases on a CPU sort the logits, each row on one thread.
+    older_sort_ns: float = 0
     # The device's fixed time for each layer, and what some kinds of layer add.
     layer_us: float = 1
     expert_layer_us: float = 1
     recurrent_layer_us: float = 1
+    latent_layer_us: float = 0
     quantized_layer_us: float = 1
     block_scaled_layer_us: float = 0
     quantized_expert_layer_us: float = 0
     batched_layer_us: float = 1
     older_layer_us: float = 1
-    older_sequence_us: float = 0
     eager_slowdown: float = 1
     # Collectives, against a benchmark of the link alone.
     link_latency_slowdown: float = 1
@@ -62,6 +64,7 @@ class Constants(NamedTuple):
     # The engine's own time on the host, and that of launching a layer outside a whole graph.
     step_us: float = 1
     sequence_us: float = 1
+    prompt_us: float = 0
     launch_us: float = 1
     piecewise_launch_us: float = 1
     older_launch_slowdown: float = 1
@@ -72,8 +75,11 @@ class Constants(NamedTuple):
     transit_ms: float = 1
     # What the host's unevenness adds to the p99 gap.
     jitter_ms: float = 0
+    older_jitter_share: float = 1
     request_ms: float = 1
     prompt_token_us: float = 1
+    # The runs of older releases sent text, which is tokenized beside the server's other work.
+    older_tokenizing_us: float = 0
     chunk_us: float = 1
     token_us: float = 1
     # A CPU's bandwidth: what one core reads, what a chiplet's cores can, and what a node's can.
@@ -113,11 +119,11 @@ def constants_of(groups: Sequence[str], version: Version, factors: Factors) -> C
             values[name] = values.get(name, 1) * factor
     found = Constants(**values)
     if version >= LEANER_FROM[groups[0]]:
-        return found
+        return found._replace(older_sort_ns=0, older_tokenizing_us=0)
     return found._replace(
         layer_us=found.layer_us + found.older_layer_us,
-        sequence_us=found.sequence_us + found.older_sequence_us,
         launch_us=found.launch_us * found.older_launch_slowdown,
         piecewise_launch_us=found.piecewise_launch_us * found.older_launch_slowdown,
+        jitter_ms=found.jitter_ms * found.older_jitter_share,
         emulated_share=found.emulated_share * found.older_emulated_speed,
     )

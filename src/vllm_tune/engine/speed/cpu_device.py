@@ -200,4 +200,5 @@ def cpu_device(
         expert_link=_link(host, launch, busy, layout.tp * layout.dp),
         spare_cores=max(spare, idle_threads, 1),
         unvalidated=tuple(note for note, applies in notes.items() if applies),
+        cores=cores,
     )

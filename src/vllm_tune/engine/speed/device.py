@@ -7,12 +7,11 @@ from vllm_tune.engine.defaults import Effective
 from vllm_tune.engine.scenario import Scenario
 from vllm_tune.engine.speed.constants import Constants, Factors, constants_of
 from vllm_tune.errors import CannotEstimateError
+from vllm_tune.hardware.accelerators import largest_server
 from vllm_tune.hardware.gpu_speeds import NETWORK, Link, all_reduce, speed_of
 from vllm_tune.settings.launch import Launch
 from vllm_tune.settings.ranks import local_ranks
 
-# The most GPUs that share one machine's links.
-GPUS_PER_MACHINE = 8
 # The engine and each worker keep a core busy.
 CORES_PER_RANK = 2
 
@@ -37,6 +36,8 @@ class Device(NamedTuple):
     spare_cores: float | None
     # What is assumed about it, with no measurement behind.
     unvalidated: tuple[str, ...]
+    # Those of a CPU rank.
+    cores: float = 1
 
 
 def gpu_device(launch: Launch, scenario: Scenario, effective: Effective, fit: Factors) -> Device:
@@ -50,7 +51,7 @@ def gpu_device(launch: Launch, scenario: Scenario, effective: Effective, fit: Fa
     speed = min(filter(None, map(speed_of, gpus)), key=lambda speed: speed.bytes_per_s)
     groups = ("gpu", scenario.platform or "", speed.family)
     constants = constants_of(groups, scenario.version, fit)
-    local = min(local_ranks(launch), GPUS_PER_MACHINE)
+    local = min(local_ranks(launch), max(len(largest_server(gpu)) for gpu in gpus))
 
     def link(ranks: int) -> Link:
         return all_reduce(speed.link if ranks <= local else NETWORK, ranks)

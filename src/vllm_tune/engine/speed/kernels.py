@@ -10,6 +10,8 @@ from vllm_tune.hardware.gpu_speeds import Link
 from vllm_tune.models.shape import Format, ModelShape
 
 INSTRUCTIONS = {"fp8": "fp8", "mxfp8": "fp8", "int8": "int8", "nvfp4": "fp4", "mxfp4": "fp4"}
+# Assumed of a model whose generation_config.json is not at hand: about half of them set top-p.
+TOP_P_SHARE = 0.5
 
 
 class Product(NamedTuple):
@@ -85,6 +87,11 @@ class Kernels:
         self.token_s = passes * self.state_bytes / device.bytes_per_s
         logit_s = constants.logit_passes * 4 / device.bytes_per_s + 1e-9 * constants.logit_ns
         self.logits_s = logit_s * model.vocab_size if work.head else 0
+        sorts = TOP_P_SHARE if model.uses_top_p is None else model.uses_top_p
+        self.sort_s = 1e-9 * constants.older_sort_ns * model.vocab_size * sorts if work.head else 0
+
+    def sampling_s(self, rows: float) -> float:
+        return self.logits_s * rows + self.sort_s * max(rows / self.device.cores, 1)
 
     def times(self, tokens: float, padded: float) -> tuple[float, float, float]:
         """Seconds of reading weights, of arithmetic, and of collectives."""

@@ -184,6 +184,8 @@ def _front_end(
         request_s=request_s / share,
         output_s=output_s / share,
         # More servers take more requests, and none of them sooner.
-        transit_s=1e-3 * constants.transit_ms + max(request_s - request_s / share, 0),
+        transit_s=1e-3 * constants.transit_ms
+        + 1e-6 * constants.older_tokenizing_us * prompt
+        + max(request_s - request_s / share, 0),
         chunk_steps=chunk_steps,
     )

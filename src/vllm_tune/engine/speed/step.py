@@ -97,6 +97,7 @@ class StepCost:
             layer_us * layers
             + constants.expert_layer_us * work.expert_layers
             + constants.recurrent_layer_us * work.recurrent_layers
+            + constants.latent_layer_us * work.latent_layers
             + constants.quantized_layer_us * work.quantized_layers
             + constants.quantized_expert_layer_us * work.quantized_expert_layers
             + constants.block_scaled_layer_us * work.block_scaled_layers
@@ -159,13 +160,14 @@ class StepCost:
         weights, matrices, links = kernels.times(tokens, padded)
         sampled = decoders * self.query_tokens + prompts
         head_read, head_compute = kernels.head.split(1, max(sampled, 1), constants.overlap)
-        matrices += head_compute + kernels.logits_s * sampled + self.draft.token_s * tokens
+        matrices += head_compute + kernels.sampling_s(sampled) + self.draft.token_s * tokens
+        engine_us = constants.sequence_us * (decoders + prompts) + constants.prompt_us * prompts
         return Fixed(
             weight_reads=weights + head_read + self.draft.read_s,
             matrix_arithmetic=matrices,
             collectives=links,
             layers=self.layers_s + self.batched_s * tokens / (tokens + FEW_ROWS),
-            engine=1e-6 * (constants.step_us + constants.sequence_us * (decoders + prompts)),
+            engine=1e-6 * (constants.step_us + engine_us),
             launch=1e-6 * launch_us * self.launches,
         )
 

@@ -15,7 +15,9 @@ DETAIL = 96
 MOST_USERS, MOST_REQUESTS = 2 * DETAIL, 4 * DETAIL
 DRAWS = 192
 # Of the first sixty seeds, the one whose gaps queue most like an endless Poisson stream.
-TYPICAL_SEED = 18
+STEADY_SEED = 18
+# Of the first 6,000, the one whose first 16 to 192 arrivals bunch most like a median run's.
+FINITE_SEED = 1818
 
 
 class Scale(NamedTuple):
@@ -68,22 +70,22 @@ def draws(seed: int) -> list[float]:
 
 
 @functools.cache
-def _exponentials() -> list[float]:
-    generator = random.Random(TYPICAL_SEED)
+def _exponentials(seed: int) -> list[float]:
+    generator = random.Random(seed)
     quantiles = [-math.log((index + 0.5) / DRAWS) for index in range(DRAWS)]
     return sorted(quantiles, key=lambda _: generator.random())
 
 
 def ages(count: int) -> list[float]:
     """How far through their replies independent users are, oldest first."""
-    gaps = itertools.islice(itertools.cycle(_exponentials()), count + 1)
+    gaps = itertools.islice(itertools.cycle(_exponentials(STEADY_SEED)), count + 1)
     *times, end = itertools.accumulate(gaps)
     return [1 - time / end for time in times]
 
 
-def _poisson_gaps(rate: float, count: int) -> tuple[float, ...]:
+def _poisson_gaps(rate: float, count: int, seed: int) -> tuple[float, ...]:
     """Exponential, and scaled to the exact rate, as `vllm bench serve` scales its own."""
-    gaps = _exponentials()[:count]
+    gaps = _exponentials(seed)[:count]
     factor = len(gaps) / sum(gaps) / rate
     return tuple(factor * gap for gap in gaps)
 
@@ -118,8 +120,9 @@ def arrivals(
     rate /= scale.cohort
     users = most_users if most_users == math.inf else max(round(most_users / scale.weight), 1)
     if requests and (count := math.ceil(requests / scale.weight)) <= MOST_REQUESTS:
-        gaps = _poisson_gaps(rate, max(count - 1, 1))
+        gaps = _poisson_gaps(rate, max(count - 1, 1), FINITE_SEED)
         return Traffic(scale, range(count), spread, users, gaps, is_finite=True)
     settled = int(running / scale.weight)
     counted = range(settled * 5 // 4, settled * 5 // 4 + 2 * DETAIL)
-    return Traffic(scale, counted, spread, users, _poisson_gaps(rate, len(counted)), settled)
+    gaps = _poisson_gaps(rate, len(counted), STEADY_SEED)
+    return Traffic(scale, counted, spread, users, gaps, settled)

@@ -40,6 +40,7 @@ class Work(NamedTuple):
     layers: int
     expert_layers: int
     recurrent_layers: int
+    latent_layers: int
     quantized_layers: int
     quantized_expert_layers: int
     block_scaled_layers: int
@@ -112,6 +113,7 @@ def work_of(model: ModelShape, loading: Loading, layers: range) -> Work:
         layers=len(layers),
         expert_layers=sum("experts" in layer.parameters for layer in chosen),
         recurrent_layers=len(states),
+        latent_layers=sum("latent" in layer.parameters for layer in chosen),
         quantized_layers=len(quantized["dense"]),
         quantized_expert_layers=len(quantized["experts"]),
         block_scaled_layers=len(quantized["by block"]),
