@@ -37,11 +37,14 @@ TP, PP, DP = (f"{kind}-parallel-size" for kind in ("tensor", "pipeline", "data")
 EP = "enable-expert-parallel"
 LAYOUTS = [{TP: 2}, {TP: 3}, {TP: 4}, {TP: 8}, {PP: 2}, {PP: 3}, {DP: 2}, {DP: 3}]
 LAYOUTS += [{TP: 2, PP: 2}, {TP: 2, DP: 2}, {TP: 2, DP: 3}, {TP: 4, EP: True}, {DP: 4, EP: True}]
+LAYOUTS += [{TP: 4, DP: 2, EP: True}]
 EXTRAS = [
     {"dtype": "float16"},
     {"dtype": "float32"},
     {"kv-cache-dtype": "fp8_e5m2"},
     {"block-size": 32},
+    {"block-size": 24},
+    *({"attention-backend": name} for name in ("FLASH_ATTN", "FLASHINFER", "FLASHMLA")),
     {"enable-prefix-caching": False},
     {"max-num-seqs": 48, "max-num-batched-tokens": 4096},
     {"quantization": "fp8"},

@@ -5,7 +5,7 @@ import re
 import statistics
 
 import pytest
-from families import FAMILIES
+from families import FAMILIES, config_of
 from support import GIB, ROOT, SHARED, llama, model_folder, needs_shared, shared_cases
 
 from vllm_tune.engine.overheads import FITTED
@@ -124,6 +124,33 @@ def test_what_is_not_modelled_is_named_and_is_no_plain_fit(explain, options, sha
     report = explain(f"--gpu h100 {options}", shape)
     assert (report["fits"], report["kv_cache_tokens"] > 0) == (None, True)
     assert named in " ".join(report["unmodelled"])
+
+
+@pytest.mark.parametrize(
+    ("options", "model", "fits"),
+    [
+        ("--gpu b70", "dense+nvfp4", False),
+        ("--gpu b70", "dense+awq", True),
+        ("--gpu b70", "moe+awq", None),
+        ("--gpu b70", "sparse-mla", None),
+        ("--gpu b70 --set kv-cache-dtype=fp8", "sparse-mla", False),
+        ("--gpu mi300x", "dense+nvfp4", None),
+        ("--gpu mi300x", "sinks+mxfp4", True),
+        ("--gpu mi300x --set dtype=float32", "mla", False),
+        ("--gpu mi300x", "sparse-mla", None),
+        ("--gpu mi300x --env VLLM_ROCM_USE_AITER=1", "sparse-mla", True),
+        ("--gpu mi355x", "sparse-mla", True),
+    ],
+)
+def test_amd_and_intel_gpus_load_what_vllms_source_says(explain, options, model, fits):
+    assert explain(f"{options} --max-model-len 4096", config_of(model))["fits"] is fits
+
+
+def test_a_class_that_cuts_its_shared_expert_does_so_across_replicas_too(explain):
+    """vLLM 0.36 refuses the first, for shards of 192 in blocks of 128, and takes the second."""
+    options = "--gpu h100:16 --set tp=8 --set dp=2 --set enable-expert-parallel=1"
+    assert explain(options, config_of("shared-moe+fp8"))["fits"] is False
+    assert explain(options, config_of("mla+fp8"))["fits"] is True
 
 
 def test_each_flag_is_modelled_or_unmodelled_or_known_to_take_no_memory():

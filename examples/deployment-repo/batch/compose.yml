@@ -1,4 +1,4 @@
-# vllm-tune: format 1, file compose.yml, set 3f368b16, checksum 1f6294b6
+# vllm-tune: format 1, file compose.yml, set e9a20fbf, checksum 393af481
 # Recipe: llama.sh (4310f266), for vLLM 0.36.0
 # To regenerate, in the output folder:
 #   vllm-tune convert ../recipes/llama.sh --host-file ../hosts/xeon6.json --model-config ../models/llama-3.1-8b --vllm-version 0.36.0 --input-tokens 1024 --output-tokens 256 --concurrency 48 --emit compose --name batch
@@ -22,7 +22,7 @@ services:
       HF_TOKEN: null
       VLLM_ENGINE_READY_TIMEOUT_S: '1260'
     labels:
-      vllm-tune.config-hash: 96f04c0c
+      vllm-tune.config-hash: edaf67ae
     volumes:
     - ./config.yml:/etc/vllm-tune/config.yml:ro
     - ./env.sh:/etc/vllm-tune/env.sh:ro

@@ -1,4 +1,4 @@
-# vllm-tune: format 1, file env.sh, set 3f368b16, checksum 35d6457b
+# vllm-tune: format 1, file env.sh, set e9a20fbf, checksum 35d6457b
 # shellcheck shell=sh
 # Recipe: llama.sh (4310f266), for vLLM 0.36.0
 # To regenerate, in the output folder:

@@ -1,4 +1,4 @@
-# vllm-tune: format 1, file env.sh, set 175999ba, checksum 8a59ebf8
+# vllm-tune: format 1, file env.sh, set ad2a8752, checksum 8a59ebf8
 # shellcheck shell=sh
 # Recipe: qwen3-8b-h100 (09fb3b12), for vLLM 0.36.0
 # To regenerate, in the output folder:

@@ -1,4 +1,4 @@
-# vllm-tune: format 1, file kubernetes.yml, set 175999ba, checksum 627c10df
+# vllm-tune: format 1, file kubernetes.yml, set ad2a8752, checksum c1e7f7bd
 # Recipe: qwen3-8b-h100 (09fb3b12), for vLLM 0.36.0
 # To regenerate, in the output folder:
 #   vllm-tune convert qwen3-8b-h100 --feature tool_calling --gpu l40s --vllm-version 0.36.0 --input-tokens 1024 --output-tokens 256 --concurrency 32 --set served-model-name=chat --set 'api-key=$VLLM_API_KEY' --emit kubernetes --name chat --replicas 2
@@ -18,6 +18,8 @@ data:
     tool-call-parser: hermes
     # user: --set
     served-model-name: chat
+    # policy: predicted 528 → 562 tokens/s
+    max-num-batched-tokens: 128
     # api-key is left out; vLLM reads $VLLM_API_KEY instead
   env.sh: |
     # shellcheck shell=sh
@@ -53,7 +55,7 @@ spec:
       labels:
         app.kubernetes.io/name: chat
       annotations:
-        vllm-tune/config-hash: 16d5801d
+        vllm-tune/config-hash: fa86c552
         prometheus.io/scrape: 'true'
         prometheus.io/port: '8000'
         prometheus.io/path: /metrics

@@ -21,6 +21,11 @@ FINEST_BLOCK = 32
 CPU_TP_SIZES = (1, 2, 3, 4, 8)
 # Its PP groups exchange tensors through the same buffers.
 CPU_LARGEST_GROUP = 8
+# The model types whose classes have a shared expert, and run it in sequence parallelism.
+SEQUENCE_PARALLEL = (
+    "deepseek_v2", "deepseek_v3", "deepseek_v4", "glm_moe_dsa", "kimi_k2", "kimi_k3", "llama4",
+    "nemotron_h", "qwen3_next", "qwen3_5",
+)  # fmt: skip
 
 
 def tp_sizes(platform: str | None, devices: int) -> list[int]:
@@ -124,6 +129,11 @@ def _first_layers(model: ModelShape) -> dict[str, int]:
     return {part: index for index, layer in layers for part, n in layer.parameters.items() if n}
 
 
+def copies_shared_expert(model: ModelShape, layout: Layout) -> bool:
+    """Whether, with expert parallelism, each rank holds it whole and takes some of the tokens."""
+    return layout.dp > 1 and model.model_type.startswith(SEQUENCE_PARALLEL)
+
+
 def shard_problem(model: ModelShape, launch: Launch, version: Version) -> ShardProblem | None:
     """Whether experts and quantization blocks survive being cut into shards."""
     layout, first = Layout.of(launch), _first_layers(model)
@@ -134,8 +144,7 @@ def shard_problem(model: ModelShape, launch: Launch, version: Version) -> ShardP
         shards["experts"] = (model.expert_size, expert_ranks)
     elif 0 < model.experts < expert_ranks:
         return ShardProblem(f"{model.experts} experts cannot fill {expert_ranks} ranks")
-    # With expert parallelism across replicas, every rank holds the shared expert whole.
-    if "shared" in first and ("experts" in shards or layout.dp == 1):
+    if "shared" in first and ("experts" in shards or not copies_shared_expert(model, layout)):
         row = (3 if model.is_gated else 2) * model.hidden_size
         shards["shared"] = (model.layers[first["shared"]].parameters["shared"] // row, layout.tp)
     for part, (width, ranks) in shards.items():

@@ -1,5 +1,6 @@
 """What one block of each layer's cache takes on a rank."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -64,6 +65,8 @@ class Storage(NamedTuple):
     packs_latents: bool
     # Whether windowed layers keep every token, because the hybrid manager is off.
     keeps_everything: bool
+    # Whether a prefill saves its recurrent state at the ends of blocks.
+    has_checkpoints: bool
 
 
 def storage_of(launch: Launch, scenario: Scenario, effective: Effective) -> Storage:
@@ -81,6 +84,8 @@ def storage_of(launch: Launch, scenario: Scenario, effective: Effective) -> Stor
         speculative_tokens=effective.speculative_tokens,
         packs_latents=packs_latents(scenario, effective),
         keeps_everything=lacks_hybrid_manager(launch, scenario.version),
+        has_checkpoints=effective.prefix_caching
+        and scenario.version >= behaviour.STATE_CHECKPOINTS,
     )
 
 
@@ -107,6 +112,9 @@ def pages_of(layers: Sequence[Sequence[Attention | Recurrent]], storage: Storage
     if states and attention:  # blocks grow until an attention page can hold a whole state
         is_latent = any(cache.is_latent for cache in attention)
         alignment = max(storage.block_size, MLA_BLOCK_ALIGNMENT if is_latent else 1)
+        if storage.has_checkpoints:
+            chunks = (cache.chunk_tokens for cache in caches if isinstance(cache, Recurrent))
+            alignment = math.lcm(alignment, *chunks)
         tokens = ceil_div(max(states), max(_token_bytes(cache, storage) for cache in attention))
         storage = storage._replace(block_size=round_up(tokens, alignment))
     if not any(cache.kind == "full" for cache in attention):

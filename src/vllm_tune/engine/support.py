@@ -6,16 +6,18 @@ from typing import NamedTuple
 
 from vllm_tune.engine import behaviour
 from vllm_tune.engine.architectures import runs_on_transformers
-from vllm_tune.engine.defaults import Effective
+from vllm_tune.engine.defaults import Effective, resolve
 from vllm_tune.engine.pages import packs_latents
 from vllm_tune.engine.scenario import Scenario
 from vllm_tune.models.quantization import ON_LOAD
 from vllm_tune.models.shape import ModelShape, Quantization
+from vllm_tune.settings.launch import Launch
 from vllm_tune.settings.release import Version
 
 # FlashAttention 2 and FlashInfer take no wider head.
 WIDEST_FLASH_HEAD = 256
 MXFP4_BLOCK = 32
+AITER = "VLLM_ROCM_USE_AITER"
 HALF_PRECISION_METHODS = ("fp8", "awq", "gptq", "modelopt", "mxfp4")
 
 
@@ -25,6 +27,7 @@ class Uses(enum.Enum):
     FP8_CACHE = "an fp8 KV cache"
     E5M2_CACHE = "an fp8_e5m2 KV cache"
     E4M3_CACHE = "a KV cache named fp8_e4m3"
+    ODD_BLOCKS = "a block size that is no multiple of 16"
     FLOAT16 = "float16"
     FLOAT32 = "float32"
     MLA = "MLA"
@@ -47,6 +50,7 @@ class Uses(enum.Enum):
     INTEGER_EXPERTS = "experts quantized to integers"
     ODD_BITS = "integer weights of other than 4 or 8 bits"
     BITSANDBYTES = "bitsandbytes"
+    QUARK = "a Quark checkpoint"
 
 
 class Need(NamedTuple):
@@ -70,6 +74,7 @@ NEEDS = (
     Need(None, (Uses.FLOAT32, Uses.HALF_PRECISION_METHOD)),
     Need(None, (Uses.E5M2_CACHE, Uses.MLA)),
     Need(None, (Uses.E5M2_CACHE, Uses.CACHE_SCALES)),
+    Need("cuda", (Uses.ODD_BLOCKS,)),
     Need("cuda", (Uses.FP8_CACHE,), capability=8.0),
     # These leave only Triton's attention, which needs fp8 in hardware.
     Need("cuda", (Uses.FP8_CACHE, Uses.MLA), capability=8.9),
@@ -85,6 +90,10 @@ NEEDS = (
     Need("cuda", (Uses.MXFP4_METHOD,), capability=8.0),
     Need(None, (Uses.FLOAT16, Uses.MXFP4_METHOD)),
     Need("cuda", (Uses.MODELOPT_FP8,), capability=8.0),
+    Need("rocm", (Uses.MLA, Uses.FLOAT32)),
+    Need("xpu", (Uses.NVFP4,)),
+    Need("xpu", (Uses.QUARK,)),
+    Need("xpu", (Uses.FP8_CACHE, Uses.SPARSE_MLA)),
     Need("cpu", (Uses.FP8_CACHE,), instructions="avx512"),
     Need("cpu", (Uses.FP8_CACHE, Uses.MLA)),
     Need("cpu", (Uses.SPARSE_MLA,)),
@@ -96,6 +105,24 @@ NEEDS = (
     Need("cpu", (Uses.NVFP4,)),
     Need("cpu", (Uses.MXFP8,)),
 )
+# The source has a path for these, but no start and no judge has shown that it runs.
+UNCONFIRMED = {
+    "rocm": (Uses.NVFP4,),
+    "xpu": (Uses.E5M2_CACHE, Uses.SPARSE_MLA, Uses.COMPRESSED_ATTENTION, Uses.INTEGER_EXPERTS),
+}
+
+
+def unconfirmed(launch: Launch, scenario: Scenario) -> Iterator[str]:
+    if scenario.platform not in UNCONFIRMED:
+        return
+    used = set(_uses(scenario, resolve(launch, scenario)))
+    doubts = [use for use in UNCONFIRMED[scenario.platform] if use in used]
+    if scenario.platform == "rocm" and not any("MI35" in gpu.name for gpu in scenario.gpus):
+        if Uses.MXFP4 in used and Uses.MXFP4_METHOD not in used:  # emulated before gfx950
+            doubts.append(Uses.MXFP4)
+        if used & {Uses.SPARSE_MLA, Uses.COMPRESSED_ATTENTION} and not launch.is_on(AITER):
+            yield f"{AITER}: sparse attention needs it set to 1 on this GPU, and an image may do so"
+    yield from (f"{use.value}: whether this GPU has a working kernel" for use in doubts)
 
 
 def unmet_needs(scenario: Scenario, effective: Effective) -> Iterator[Need]:
@@ -126,6 +153,8 @@ def _uses(scenario: Scenario, effective: Effective) -> Iterator[Uses]:
         yield Uses.E5M2_CACHE
     if effective.cache_dtype == "fp8_e4m3":
         yield Uses.E4M3_CACHE
+    if effective.block_size % 16:
+        yield Uses.ODD_BLOCKS
     if effective.dtype in ("float16", "float32"):
         yield Uses(effective.dtype)
     if model := scenario.model:
@@ -171,6 +200,8 @@ def _weight_uses(model: ModelShape, quantization: Quantization) -> Iterator[Uses
         yield Uses.HALF_PRECISION_METHOD
     if quantization.method == "bitsandbytes":
         yield Uses.BITSANDBYTES
+    if quantization.method == "quark":
+        yield Uses.QUARK
     if any(stored.kind == "fp8" and stored.block > 1 for stored in formats if stored):
         yield Uses.BLOCK_FP8
     if quantization.method == "modelopt" and kinds == {"fp8"}:

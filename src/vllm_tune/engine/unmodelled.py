@@ -1,4 +1,4 @@
-"""What bears on a launch's memory and is left out of its estimate."""
+"""What bears on whether a launch starts and is left out of its estimate."""
 
 from collections.abc import Iterator
 
@@ -6,6 +6,7 @@ from vllm_tune.engine import architectures
 from vllm_tune.engine.architectures import Implementation
 from vllm_tune.engine.scenario import Scenario
 from vllm_tune.engine.speculation import speculation_of, speculative_keys
+from vllm_tune.engine.support import unconfirmed
 from vllm_tune.models.quantization import ON_LOAD
 from vllm_tune.models.shape import ModelShape
 from vllm_tune.settings.launch import Launch
@@ -52,6 +53,7 @@ def unmodelled(launch: Launch, scenario: Scenario) -> Iterator[str]:
     yield from _settings(launch)
     if scenario.model and not scenario.model.unknown_layout:
         yield from _model(launch, scenario, scenario.model)
+        yield from unconfirmed(launch, scenario)
 
 
 def _settings(launch: Launch) -> Iterator[str]:

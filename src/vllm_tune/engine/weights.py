@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from vllm_tune.engine import behaviour
 from vllm_tune.engine.defaults import Effective
+from vllm_tune.engine.layout import copies_shared_expert
 from vllm_tune.engine.scenario import Scenario
 from vllm_tune.models.shape import Format, ModelShape, Quantization
 from vllm_tune.settings.launch import Launch
@@ -94,7 +95,9 @@ def shares(model: ModelShape, loading: Loading) -> dict[str, float]:
     for width, step in zip((shard or 1, model.hidden_size), loading.expert_padding, strict=True):
         experts *= round_up(width, step) / width
     key_value = 1 / min(tp, model.kv_heads or tp)
-    return {"latent": 1, "router": 1, "experts": experts, "key_value": key_value}
+    is_copied = loading.expert_parallel and copies_shared_expert(model, loading.layout)
+    whole = ("latent", "router", "shared") if is_copied else ("latent", "router")
+    return {"experts": experts, "key_value": key_value} | dict.fromkeys(whole, 1.0)
 
 
 def layer_bytes(model: ModelShape, loading: Loading, layers: Iterable[int]) -> float:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from vllm_tune.engine import architectures
+from vllm_tune.engine import architectures, attention_backends
 from vllm_tune.engine.architectures import Implementation
 from vllm_tune.engine.defaults import asks_prefix_caching, uses_reference_mla
 from vllm_tune.engine.dtypes import NO_FLOAT16
@@ -16,6 +16,7 @@ from vllm_tune.settings.launch import Change
 
 RULES: RuleSet[Evaluation] = RuleSet("Loading the model")
 CACHE_DTYPE = "kv-cache-dtype"
+DEVICES = {"cpu": "a CPU", "cuda": "NVIDIA GPUs", "rocm": "AMD GPUs", "xpu": "Intel GPUs"}
 # By the method in a checkpoint's config: the starts of the `--quantization` names that read it.
 READERS = {
     "awq": ("awq", "auto_awq", "moe_wna16"),
@@ -64,10 +65,14 @@ def needs_remote_code(evaluation: Evaluation) -> Iterator[Problem]:
 @RULES.rule("error")
 def no_kernel(evaluation: Evaluation) -> Iterator[Problem]:
     """vLLM has no kernel on this hardware for the model's attention, its quantization or the
-    KV cache's dtype. docs/explain.md has the table."""
-    if need := next(unmet_needs(evaluation.scenario, evaluation.effective), None):
+    KV cache, or none in the attention backend that is named. docs/explain.md has the table."""
+    launch, scenario, effective = evaluation.launch, evaluation.scenario, evaluation.effective
+    if need := next(unmet_needs(scenario, effective), None):
         what = " with ".join(use.value for use in need.uses)
         yield _mended(evaluation, need, f"{what}: {_requirement(evaluation, need)}")
+    elif reason := attention_backends.refusal(launch, scenario, effective):
+        key = "attention-backend" if "attention-backend" in launch.flags else "attention-config"
+        yield Problem(key, reason, "Name no attention backend, and vLLM chooses one that works.")
 
 
 def _requirement(evaluation: Evaluation, need: Need) -> str:
@@ -79,7 +84,7 @@ def _requirement(evaluation: Evaluation, need: Need) -> str:
         )
     if need.instructions:
         return f"vLLM needs {need.instructions.upper()}, which this CPU lacks"
-    where = {"cpu": " on a CPU", "cuda": " on NVIDIA GPUs"}.get(need.platform or "", "")
+    where = f" on {DEVICES[need.platform]}" if need.platform else ""
     return f"vLLM {scenario.release.label} has no kernel{where}"
 
 
@@ -93,6 +98,9 @@ def _mended(evaluation: Evaluation, need: Need, message: str) -> Problem:
         wide = "bfloat16" if effective.dtype == "float32" else effective.dtype
         change = Change.of({CACHE_DTYPE: wide if is_declared else None}, message)
         return Problem(CACHE_DTYPE, message, f"Use {change.options()}", change=change)
+    if Uses.ODD_BLOCKS in need.uses:
+        change = Change.of({"block-size": None}, message)
+        return Problem("block-size", message, f"Use {change.options()}", change=change)
     if {Uses.FLOAT16, Uses.FLOAT32}.intersection(need.uses) and "dtype" in launch.flags:
         change = Change.of({"dtype": None}, message)
         return Problem("dtype", message, f"Use {change.options()}", change=change)
