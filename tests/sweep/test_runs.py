@@ -92,12 +92,14 @@ def test_an_input_that_does_not_serve_stops_the_sweep_and_is_tried_again(cli, mo
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_stopped_sweep_resumes_with_nothing_lost(cli, stop):
     command = [sys.executable, "-m", "vllm_tune", *SWEEP.split(), "--vllm-version=0.36.0"]
+    # A suite that a script runs in the background would pass on that Ctrl-C is ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     sweep = subprocess.Popen(command, env={**os.environ, "FAULT": "hang"})
     log = Path("sweep/trial-2/server.log")
     eventually(lambda: log.exists() and "hanging" in log.read_text())
     assert "another sweep" in cli(SWEEP).err
     sweep.send_signal(stop)
-    sweep.wait()
+    sweep.wait(30)
     recorded = JOURNAL.read_text()
     assert cli(f"{SWEEP} --format json").json["server_starts"] == 5
     assert JOURNAL.read_text().startswith(recorded)
