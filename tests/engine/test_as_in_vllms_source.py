@@ -232,3 +232,15 @@ def test_the_cache_is_what_the_fraction_leaves(words, model):
 
 def test_offloaded_weights_leave_the_gpu():
     assert weights() - weights("--cpu-offload-gb 2.5") == 2.5 * GIB
+
+
+@pytest.mark.parametrize(("dp", "tokens"), [(1, 8192), (2, 256)])
+def test_batched_expert_exchanges_default_to_a_small_budget(dp, tokens):
+    """SchedulerConfig.DEFAULT_MAX_NUM_BATCHED_TOKENS_FOR_BATCHED_DP"""
+    words = f"-dp {dp} --enable-expert-parallel --all2all-backend deepep_low_latency"
+    assert evaluation(words, "h100:2", MOE).effective.max_num_batched_tokens == tokens
+
+
+def test_modelopts_fp8_cache_is_e4m3():
+    """MODELOPT_TO_VLLM_KV_CACHE_DTYPE_MAP"""
+    assert evaluation(model=config_of("dense+fp8-cache")).effective.cache_dtype == "fp8_e4m3"

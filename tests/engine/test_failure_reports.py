@@ -77,3 +77,7 @@ def test_each_sequence_needs_a_mamba_block(seqs, code):
 def test_a_setting_whose_memory_is_not_followed_is_named(words, named):
     found = evaluation(words).unmodelled
     assert [each.partition(":")[0] for each in found] == ([named] if named else [])
+
+
+def test_the_null_block_alone_is_no_cache():
+    assert evaluation("--num-gpu-blocks-override 1").estimate.failure.code == "no-memory-for-cache"

@@ -138,3 +138,9 @@ def test_repacking_on_a_cpu_keeps_small_tensors_and_a_tied_embedding():
     assert kept() == approx(cpu_backend.RETAINED_SHARE * layers_bytes, rel=0.01)
     assert kept("-tp 2 -pp 2") == approx(kept() / 4)
     assert kept("-tp 2", tie_word_embeddings=True) - kept("-tp 2") == approx(128256 * 1024)
+
+
+def test_nccl_alone_holds_less_than_the_custom_all_reduce_and_more_than_no_peers():
+    layouts = ("", "-tp 2 --disable-custom-all-reduce", "-tp 2")
+    alone, nccl, custom = (evaluation(w, "h100:2").estimate.budget.runtime_bytes for w in layouts)
+    assert alone + GIB / 4 < nccl < custom

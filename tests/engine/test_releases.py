@@ -8,6 +8,7 @@ from subjects import evaluation
 from support import HYBRID, MOE
 
 from vllm_tune.engine import behaviour
+from vllm_tune.engine.architectures import releases_with
 from vllm_tune.hardware.processors import parse_cpu_option
 from vllm_tune.settings.release import format_version, known_releases
 
@@ -89,3 +90,8 @@ def test_blackwell_pads_each_experts_shard_to_128_columns():
     assert (
         new.budget.weights_bytes - old.budget.weights_bytes == 24 * 64 * 3 * 2048 * (128 - 96) * 2
     )
+
+
+def test_a_current_class_has_no_last_release():
+    assert releases_with("LlamaForCausalLM") == "0.26.0 or later"
+    assert releases_with("NovelForCausalLM") is None

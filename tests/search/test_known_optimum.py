@@ -164,3 +164,9 @@ def test_what_no_number_of_replicas_serves_or_no_server_holds_is_ruled_out():
     slow = smallest(source("--stream-interval 9", concurrency=4, itl_sla_ms=50), Freedom())
     large = smallest(source("", "l4:2", llama(120, 8192, 28672, 64), concurrency=1), Freedom())
     assert ("all but idle" in slow.reason, "for weights" in large.reason) == (True, True)
+
+
+def test_a_batch_that_the_user_set_is_filled_to_its_last_seat():
+    held = Setting("max-num-seqs", 10, origin=Origin.USER)
+    load = source("", "h100:8", concurrency=80, ttft_sla_ms=50).changed([held])
+    assert smallest(load, Freedom()).units == 8

@@ -140,3 +140,8 @@ def test_a_gpus_other_tenant_keeps_its_memory_and_two_gibibytes_more(words, used
 )
 def test_a_fix_takes_the_fewest_gpus_and_the_nearest_layout(words, on, model, last):
     assert fixes(evaluation(words, on, model))[-1].options == last
+
+
+def test_a_budget_that_is_too_small_for_another_reason_leaves_the_batch_alone():
+    source = evaluation(f"--{SEQS} 30 --no-enable-chunked-prefill")
+    assert settled(source.changed([Setting(TOKENS, 200, origin=Origin.USER)])) == {TOKENS: 200}

@@ -268,3 +268,15 @@ def test_a_load_curve_runs_in_round_steps_from_idle_to_saturation(load):
     full = full.under(scenario.workload._replace(concurrency=250, target_qps=None)).performance
     shares = [point.output_tokens_per_s / full.output_tokens_per_s for point in points]
     assert (len(points) >= 6, shares[0] < 0.25, 0.85 < shares[-1] < 1.1) == (True, True, True)
+
+
+def test_an_api_server_that_is_slower_than_the_steps_sets_the_gaps():
+    found = served("", {"chunk_us": 500}, requests=60, output_tokens=400)
+    assert (found.itl_ms.p50, found.tpot_ms.p50) == approx((30, 30), rel=0.03)
+
+
+@pytest.mark.parametrize("load", [{"concurrency": 13}, {"target_qps": 40}])
+def test_chunks_span_steps_of_unlike_batches(load):
+    """Each decoder adds to the step, so a chunk of seven takes seven times the mean step."""
+    each, chunked = (served(f"--stream-interval {n}", {"sequence_us": 200}, **load) for n in (1, 7))
+    assert chunked.itl_ms.mean == approx(7 * each.itl_ms.mean, rel=0.01)

@@ -306,3 +306,10 @@ def test_a_checkpoints_own_draft_is_one_more_layer_and_the_head():
     prompt, looked_up = (parts(PROMPT, w) for w in ("--spec-method mtp --spec-tokens 3", NGRAM))
     arithmetic = (prompt.matrix_arithmetic - looked_up.matrix_arithmetic) * FLOPS
     assert arithmetic == approx(3000 * 2 * BODY / LAYERS, rel=1e-3)
+
+
+def test_int8_weights_use_int8_instructions_where_there_are_any():
+    found = evaluation("--runner pooling", model=config_of("dense+int8"))
+    devices = (ideal_device()._replace(narrow_flops={"int8": n * HALF_FLOPS}) for n in (1, 3))
+    slow, fast = (StepCost(found.launch, found.scenario, found.effective, d) for d in devices)
+    assert slow.parts(PROMPT).matrix_arithmetic == approx(3 * fast.parts(PROMPT).matrix_arithmetic)
