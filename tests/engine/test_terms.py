@@ -153,6 +153,20 @@ def test_a_class_that_cuts_its_shared_expert_does_so_across_replicas_too(explain
     assert explain(options, config_of("mla+fp8"))["fits"] is True
 
 
+def test_windows_in_blocks_that_the_cpu_kernel_does_not_take_are_no_plain_fit(explain):
+    verdicts = [
+        explain(f"--cpu xeon6 --set block-size={size}", FAMILIES["siglip"])["fits"]
+        for size in (24, 32)
+    ]
+    assert verdicts == [None, True]
+
+
+@needs_shared
+def test_kimi_k3_needs_what_the_mxfp4_method_does(explain):
+    config = json.loads((SHARED / "models/moonshotai/Kimi-K3/config.json").read_text())
+    assert "no-kernel" in [finding["code"] for finding in explain("--gpu t4", config)["findings"]]
+
+
 def test_each_flag_is_modelled_or_unmodelled_or_known_to_take_no_memory():
     """A new release's flags fail this until someone has decided which they are."""
     sources = [

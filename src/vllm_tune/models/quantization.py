@@ -68,6 +68,8 @@ def read_quantization(config: Fields, sidecar: Mapping[str, Any] | None) -> Quan
     # DeepSeek-V4 names its experts' format outside the scheme.
     if config.decoder().get("expert_dtype") == "fp4" and not scheme.get("quantized_layers"):
         exceptions.setdefault((None, "experts"), MXFP4)
+    if config.get("model_type") == "kimi_k3" and scheme.get("format") == "mxfp4-pack-quantized":
+        method = "mxfp4"  # as vLLM renames it for this class
     cache = scheme.get("kv_cache_quant_algo") or scheme.get("kv_cache_scheme")
     cache = cache.get("num_bits") if isinstance(cache, dict) else cache
     return Quantization(method, default, exceptions, fp8_cache=cache in ("FP8", 8))
