@@ -17,6 +17,7 @@ CONTEXT_RANKS = "decode-context-parallel-size"
 PART_NAMES = {"mlp": "MLP", "shared": "shared expert", "experts": "experts"}
 VOCAB_PADDING = 64
 FINEST_BLOCK = 32
+FP8_CAPABILITY = 8.9
 # The CPU's shared-memory all-reduce is compiled for these group sizes only.
 CPU_TP_SIZES = (1, 2, 3, 4, 8)
 # Its PP groups exchange tensors through the same buffers.
@@ -41,7 +42,7 @@ def layout_is_accepted(launch: Launch, scenario: Scenario) -> bool:
     return not model or not (
         head_problem(model, layout)
         or pipeline_problem(model, layout, scenario.version)
-        or shard_problem(model, launch, scenario.version)
+        or shard_problem(model, launch, scenario)
     )
 
 
@@ -134,7 +135,7 @@ def copies_shared_expert(model: ModelShape, layout: Layout) -> bool:
     return layout.dp > 1 and model.model_type.startswith(SEQUENCE_PARALLEL)
 
 
-def shard_problem(model: ModelShape, launch: Launch, version: Version) -> ShardProblem | None:
+def shard_problem(model: ModelShape, launch: Launch, scenario: Scenario) -> ShardProblem | None:
     """Whether experts and quantization blocks survive being cut into shards."""
     layout, first = Layout.of(launch), _first_layers(model)
     # Without expert parallelism, vLLM cuts each expert across the DP ranks too.
@@ -148,12 +149,12 @@ def shard_problem(model: ModelShape, launch: Launch, version: Version) -> ShardP
         row = (3 if model.is_gated else 2) * model.hidden_size
         shards["shared"] = (model.layers[first["shared"]].parameters["shared"] // row, layout.tp)
     for part, (width, ranks) in shards.items():
-        if part in first and (message := _cut(model, part, width, ranks, version)):
+        if part in first and (message := _cut(model, part, width, ranks, scenario)):
             return ShardProblem(message, is_in_experts=part == "experts")
     return None
 
 
-def _cut(model: ModelShape, part: str, width: int, ranks: int, version: Version) -> str | None:
+def _cut(model: ModelShape, part: str, width: int, ranks: int, scenario: Scenario) -> str | None:
     name, quantization = PART_NAMES[part], model.quantization
     if width % ranks:
         return f"the {name} width of {width:,} does not divide by {ranks} ranks"
@@ -161,8 +162,11 @@ def _cut(model: ModelShape, part: str, width: int, ranks: int, version: Version)
     if not quantization or not stored or (ranks == 1 and not stored.kind.startswith("int")):
         return None
     shard = width // ranks
+    # Marlin, which runs FP8 where the GPU cannot, takes no finer blocks.
+    uses_marlin = any(0 < gpu.capability < FP8_CAPABILITY for gpu in scenario.gpus)
     is_strict = quantization.method in ("compressed-tensors", "quark") or (
-        quantization.method == "fp8" and version < behaviour.FINER_EXPERT_BLOCKS
+        quantization.method == "fp8"
+        and (uses_marlin or scenario.version < behaviour.FINER_EXPERT_BLOCKS)
     )
     refines = math.gcd(stored.block, shard, model.hidden_size) >= FINEST_BLOCK
     if shard % stored.block and (part != "experts" or is_strict or not refines):

@@ -46,7 +46,7 @@ def tp_quantization_blocks(evaluation: Evaluation) -> Iterator[Problem]:
     scenario = evaluation.scenario
     if not scenario.model or head_problem(scenario.model, Layout.of(evaluation.launch)):
         return
-    if problem := shard_problem(scenario.model, evaluation.launch, scenario.version):
+    if problem := shard_problem(scenario.model, evaluation.launch, scenario):
         also = ", or --set enable-expert-parallel=true" if problem.is_in_experts else ""
         yield Problem(TP, problem.message, f"Use a smaller TP{also}.")
 

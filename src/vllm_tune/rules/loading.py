@@ -149,15 +149,21 @@ def deprecated_quantization(evaluation: Evaluation) -> Iterator[Problem]:
 
 @RULES.rule("error")
 def unsupported_feature(evaluation: Evaluation) -> Iterator[Problem]:
-    """The model cannot do what a flag asks: LoRA for a class without it, expert parallelism
-    without experts, a hybrid model without its cache manager, or prefix caching for a hybrid
-    MLA model on a CPU without AMX."""
+    """The model cannot do what a flag asks: LoRA for a class without it or for experts on a CPU,
+    expert parallelism without experts, a hybrid model without its cache manager, or prefix
+    caching for a hybrid MLA model on a CPU without AMX."""
     launch, scenario = evaluation.launch, evaluation.scenario
     if not (model := _own_model(evaluation)):
         return
     if launch.switch("enable-lora") and architectures.lacks_lora(model, scenario.version):
         message = f"vLLM {scenario.release.label} has no LoRA for {model.architecture}"
         yield Problem("enable-lora", message, "Merge the adapter into the weights.")
+    elif launch.switch("enable-lora") and scenario.platform == "cpu" and model.experts:
+        quantization = evaluation.effective.quantization
+        stored = quantization and quantization.format_of(len(model.layers) - 1, "experts")
+        if not stored or stored.kind != "fp8":
+            message = "on a CPU, vLLM has LoRA only for experts in FP8"
+            yield Problem("enable-lora", message, "Merge the adapter into the weights.")
     # Nemotron-H's config class counts experts even where no layer has any.
     may_have_experts = model.experts or model.unknown_layout or model.model_type == "nemotron_h"
     if launch.switch("enable-expert-parallel") and not may_have_experts:
