@@ -98,6 +98,7 @@ OFFERS = [
     ("narrower dtype", "--dtype float32", {}, ["bfloat16"]),
     ("narrower dtype", "--dtype float16", {}, []),
     ("reserved cores", "", {"on": NODE}, ["0", "2"]),
+    ("reserved cores", "", {"on": parse_cpu_option("xeon6:2")}, ["0"]),
     ("reserved cores", "", {"on": NODE, "env": {"VLLM_CPU_NUM_OF_RESERVED_CPU": "0"}}, ["1", "2"]),
     ("reserved cores", "", {"on": NODE, "env": {"VLLM_CPU_OMP_THREADS_BIND": "0-7"}}, []),
     ("fp8 cache", "--kv-cache-dtype fp8_e5m2", {}, []),

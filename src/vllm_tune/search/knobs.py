@@ -166,10 +166,12 @@ def _narrower_dtype(evaluation: Evaluation) -> Iterator[Change]:
 
 
 def _reserved_cores(evaluation: Evaluation) -> list[Change]:
-    launch = evaluation.launch
-    if not evaluation.scenario.cpu_host or not binds_automatically(launch):
+    launch, host = evaluation.launch, evaluation.scenario.cpu_host
+    if not host or not binds_automatically(launch):
         return []
-    others = (count for count in "012" if count != launch.env.get(RESERVED_CORES, "1"))
+    # vLLM ignores a count that would leave it no core.
+    counts = "012"[: len(host.allowed_cores)]
+    others = (count for count in counts if count != launch.env.get(RESERVED_CORES, "1"))
     return [Change((variable(RESERVED_CORES, count),)) for count in others]
 
 
