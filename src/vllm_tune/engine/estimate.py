@@ -177,7 +177,7 @@ def _budgets(
     layers: range,
     terms: Overheads,
 ) -> list[Budget]:
-    """One for each distinct node or GPU that this stage runs on."""
+    """One for the smallest node, or for each distinct GPU, that this stage runs on."""
     layout = effective.layout
 
     def in_stage(rank: int) -> bool:
@@ -186,7 +186,8 @@ def _budgets(
     if host := scenario.cpu_host:
         nodes = memory_nodes(launch, host, scenario.version) or host.memory_nodes[:1]
         own_nodes = {node for rank, node in enumerate(nodes) if in_stage(rank)} or nodes
-        return [cpu_budget(node, host, model, effective, weight_bytes) for node in own_nodes]
+        smallest = min(own_nodes, key=lambda node: node.memory_bytes, default=None)
+        return [cpu_budget(smallest, host, model, effective, weight_bytes)] if smallest else []
     if not scenario.on_gpus:
         return []
     offloaded = launch.flags.get("cpu-offload-gb")

@@ -16,6 +16,8 @@ ROUNDS = 2
 SHORTLIST = 3
 # No assumed load may be slower than in the source, or give up more than this of an earlier gain.
 BEARABLE_LOSS = 1 / 8
+# A batch that is less full than this on average does not fill in a burst either.
+BURST_SHARE = 1 / 8
 
 
 class Move(NamedTuple):
@@ -85,7 +87,7 @@ class Improver:
         has_tails_to_mend = held.room < AMPLE_ROOM and not held.is_overloaded
         # Closed forms know nothing of uneven steps, of preemptions, or of a finite run's waves.
         is_beyond_them = (
-            (has_tails_to_mend and (knob.evens_steps or knob.is_unordered))
+            (has_tails_to_mend and _may_mend_tails(knob, held))
             or knob.is_protective
             or held.evaluation.scenario.workload.requests
         )
@@ -138,6 +140,12 @@ def _superseding(best: Candidate, move: Move, start: Candidate) -> Candidate:
     turned = best.changes[len(start.changes) :]
     kept = (change for change in turned if not {s.key for s in change.settings} <= keys)
     return replace(best, changes=(*start.changes, *kept, move.change))
+
+
+def _may_mend_tails(knob: Knob, merit: Merit) -> bool:
+    if knob.lifts is Limit.BATCH and merit.screens:
+        return merit.performances[0].running > BURST_SHARE * merit.screens[0].width
+    return knob.evens_steps or knob.is_unordered
 
 
 def _may_preempt(merit: Merit) -> bool:

@@ -195,28 +195,34 @@ class _Replicas:
         self.turned: tuple[Change, ...] = ()
 
     def fewest(self, first: int, most: int) -> Sizing | None:
-        """Up from `first` by as much as each try fell short, and then down."""
+        """Up from `first` by as much as each try fell short, and then down.
+
+        Tuning takes many simulations, so only the first, the most and the nearest miss get it.
+        """
         workload, least = self.source.scenario.workload, self.shape.least_replicas
         useful = MOST_SURPLUS * least if workload.target_qps else 1
         most = min(most, workload.concurrency or useful)
-        too_few, count = least - 1, min(first, most)
-        while (tried := self._tuned(count)).room < 1:
+        too_few = missed = least - 1
+        tried = self._tuned(count := min(first, most))
+        if tried.room < 1:
+            too_few = count
+        while tried.room < 1:
             if count >= most:
                 return None
-            stride = max(2 * (count - too_few) - 1, round(count / max(tried.room, 0.25)) - count)
-            too_few, count = count, min(count + stride, most)
-        return self._down_from(tried.sizing, count, too_few)
+            stride = max(2 * (count - missed) - 1, round(count / max(tried.room, 0.25)) - count)
+            missed, count = count, min(count + stride, most)
+            tried = self._tuned(count) if count == most else self._tried(count)
+        return self._down_from(tried.sizing, count, missed, too_few)
 
-    def _down_from(self, best: Sizing, count: int, too_few: int) -> Sizing:
-        """By halves. Tuning takes many simulations, so only the nearest miss gets it."""
-        missed = too_few
+    def _down_from(self, best: Sizing, count: int, missed: int, too_few: int) -> Sizing:
+        """By halves. `missed` replicas miss as they are, and `too_few` even when tuned."""
         while count - missed > max(1, PRECISION * count):
             if (tried := self._tried(middle := (missed + count) // 2)).room >= 1:
                 best, count = tried.sizing, middle
             else:
                 missed = middle
         if missed > too_few and (tried := self._tuned(missed)).room >= 1:
-            return self._down_from(tried.sizing, missed, too_few)
+            return self._down_from(tried.sizing, missed, too_few, too_few)
         return best
 
     def _tried(self, replicas: int) -> Try:
@@ -234,7 +240,7 @@ class _Replicas:
         tuned = Try(Sizing(better, servers), improver)
         if tuned.room >= 1:
             self.turned += better.changes[len(server.changes) :]
-        return tuned
+        return tuned if tuned.room > tried.room else tried
 
     def _deployed(self, replicas: int) -> Sizing:
         """On as few servers as hold them, evenly."""
