@@ -38,6 +38,7 @@ print(status, time.perf_counter() - began, usage.ru_maxrss / 1024)
 """
 USERS = "--concurrency 200 --input-tokens 2000 --output-tokens 300"
 OBJECTIVES = f"{USERS} --ttft-sla-ms 1000 --tpot-sla-ms 40"
+RATE = "--target-qps 20 --input-tokens 1000 --output-tokens 200 --ttft-sla-ms 1500 --tpot-sla-ms 50"
 ON_H100 = "r.json --model-config model --gpu h100"
 results = {}
 
@@ -134,6 +135,7 @@ with tempfile.TemporaryDirectory() as scratch:
             "explain, with a workload": f"explain {ON_H100} {USERS}",
             "explain, 100x the users": f"explain {ON_H100} --concurrency 20000",
             "size, all hardware": f"size ./model {OBJECTIVES}",
+            "size, two kinds": f"size ./model --gpu h100,l40s {OBJECTIVES}",
             "explain": f"explain {ON_H100}",
             "detect": "detect",
             "detect, 512 CPUs": "detect --sysroot large",
@@ -154,6 +156,7 @@ with tempfile.TemporaryDirectory() as scratch:
     )
     compare(
         {
+            "size, all hardware, at a rate": f"size ./model {RATE}",
             "500 deployments": f"convert --manifest {manifest(500)}",
             "check, 1,000 configs": f"check {configs(1000)}",
             "check, 10,000 configs": f"check {configs(10_000)}",
