@@ -61,7 +61,7 @@ EXTRAS = [
 # The judge profiles nothing and runs no forward pass, so it cannot confirm these.
 BEYOND_THE_JUDGE = {
     "no-memory-for-cache", "warm-up-out-of-memory", "too-few-mamba-blocks", "device-occupied",
-    "node-overcommitted", "cpu-group-size",
+    "node-overcommitted", "cpu-group-size", "cpu-expert-layout",
 }  # fmt: skip
 # It mistakes these for refusals: a kernel library's stand-in was called, or a tokenizer read.
 JUDGE_FAULTS = (

@@ -31,6 +31,8 @@ PLACES = [
     ("checkpoint-mismatch", "vllm/model_executor/models/llama.py:load_weights"),
     ("tokenizer-unreadable", "vllm/tokenizers/hf.py:from_pretrained"),
     ("binding-mismatch", "vllm/utils/ompmultiprocessing.py:__init__"),
+    ("cpu-expert-layout", "vllm/distributed/base_device_communicator.py:all_gatherv"),
+    ("cpu-eager-pipeline", "vllm/gpu_model_runner.py:sync_and_gather_intermediate_tensors"),
     ("compiler-missing", "flashinfer/jit/core.py:build"),
     ("library-mismatch", "transformers/integrations/hub_kernels.py:<module>"),
     ("peers-missing", "torch/distributed/distributed_c10d.py:init_process_group"),

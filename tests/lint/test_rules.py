@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from families import FAMILIES
-from support import HYBRID, LLAMA_70B, host_file, llama, model_folder, pod, rendering, write
+from support import HYBRID, LLAMA_70B, MOE, host_file, llama, model_folder, pod, rendering, write
 
 from vllm_tune.rules import combinations, command, cpu, files, fit, loading, spelling, stored
 
@@ -14,6 +14,7 @@ MODELS = {
     "8b": llama(),
     "70b": LLAMA_70B,
     "hybrid": HYBRID,
+    "moe": MOE,
     "moe640": llama(num_experts=16, moe_intermediate_size=640, quantization_config=BLOCK_FP8),
     "moe1536": llama(num_experts=16, moe_intermediate_size=1536, quantization_config=BLOCK_FP8),
     "fbgemm": llama(quantization_config={"quant_method": "fbgemm_fp8"}),
@@ -211,6 +212,21 @@ CASES = [
         "model: fbgemm; allow-deprecated-quantization: true || --gpu h100",
     ),
     ("cpu-lacks-avx2", "port: 1 || --host-file avx", "port: 1 || --host-file avx2"),
+    (
+        "cpu-expert-layout",
+        f"model: moe; {DP}: 2 || --host-file two",
+        f"model: 8b; {DP}: 2 || --host-file two",
+    ),
+    (
+        "cpu-expert-layout",
+        f"{TP}: 2; enable-expert-parallel: true || --host-file two",
+        f"model: moe; {TP}: 2 || --host-file two",
+    ),
+    (
+        "cpu-eager-pipeline",
+        f"{PP}: 2; enforce-eager: true || --host-file two --vllm-version 0.32.0",
+        f"{PP}: 2; enforce-eager: true || --host-file two",
+    ),
     ("cpu-group-size", f"{TP}: 6 || --host-file six", f"{TP}: 3 || --host-file six"),
     (
         "threads-exceed-quota",

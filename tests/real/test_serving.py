@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import requests
-from support import GIB, ROOT, catalogue, read_config, write
+from support import GIB, MOE, ROOT, catalogue, model_folder, read_config, write
 
 from vllm_tune.measure.sweep.process import guarded
 from vllm_tune.measure.sweep.server import Server, free_port
@@ -95,6 +95,25 @@ def test_two_replicas_with_our_binding_stay_under_a_memory_limit(cli):
     assert len(reserved) == 2
     assert sum(reserved) * GIB < limit
     assert len(set(re.findall(r"core ids=(.*)", log))) == 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "code"),
+    [("-dp 2", "cpu-expert-layout"), ("-pp 2", "cpu-eager-pipeline")],
+)
+def test_a_layout_that_we_report_starts_and_then_dies(cli, flags, code):
+    port = free_port()
+    shape = MOE | {"num_hidden_layers": 2, "num_experts": 4, "vocab_size": 50257}
+    script = (
+        f"export VLLM_CPU_OMP_THREADS_BIND='0|1'\nexec vllm serve ./{model_folder(shape)} {flags}"
+        " --tokenizer distilbert/distilgpt2 --load-format dummy --enforce-eager --max-model-len 256"
+        f" --gpu-memory-utilization 0.1 --host 127.0.0.1 --port {port}\n"
+    )
+    checked = cli("check --detect-hardware --vllm-version 0.32.0", write("run.sh", script))
+    assert f"[{code}]" in checked.out
+    with pytest.raises(KeyError, match="choices"), running(port, ["sh", "run.sh"]):
+        pass
+    assert f"[{code}]" in cli("doctor --log 0.log").out
 
 
 def test_a_short_sweep_widens_a_batch_of_one(cli):

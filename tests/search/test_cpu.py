@@ -4,7 +4,6 @@ import pytest
 from support import (
     GIB,
     LLAMA_70B,
-    MOE,
     host_file,
     llama,
     model_folder,
@@ -42,7 +41,6 @@ def layout():
         ("--concurrency 1", None, {}, (4, 1, 1)),
         ("", llama(4, 576, 1536, 9, 3), {"nodes": 2}, (1, 1, 2)),
         ("", LLAMA_70B, {"gib": 40}, (2, 3, 1)),
-        ("--concurrency 48", MOE, {}, (2, 1, 3)),
         ("", {}, {"nodes": 1}, (1, 1, 1)),
         ("--set tp=1", None, {"nodes": 2}, (1, 1, 2)),
     ],
@@ -167,9 +165,10 @@ def test_a_stated_concurrency_is_not_a_cap(convert):
     assert read_config()["max-num-seqs"] == 4
 
 
-def test_an_moe_model_fills_the_host_with_each_tp_group_in_one_socket(convert):
-    result = convert(shape=MOE, words="", cores=32)
-    assert ("stay idle" not in result.err, layout()[0] * layout()[2]) == (True, 6)
+def test_a_pipeline_is_not_left_eager_where_that_kills_it(convert):
+    convert("--vllm-version 0.32.0", LLAMA_70B, "--enforce-eager", gib=40)
+    assert layout()[1] > 1
+    assert "enforce-eager" not in read_config()
 
 
 def test_absurd_sizes_are_refused_at_once(convert):

@@ -25,14 +25,15 @@ def print_notes(result: Conversion, prefix: str = "") -> None:
 
 def print_changes(result: Conversion) -> None:
     print(console.paint(console.plain(f"{result.title}, for vLLM {result.vllm_version}"), "bold"))
+    first = result.processes[0]
+    # Those that follow an unnamed server are its copies, on other cores and ports.
     rows = {
         (key, "removed" if value is None else _short(show(value)), reason): None
-        for process in result.processes
+        for process in (result.processes if first.name else [first])
         for key, value, _, reason in process.changes
     }
     if rows:
         console.table(list(rows))
-    first = result.processes[0]
     if (found := first.predicted) and found.kv_cache_tokens:
         each = " a replica" if first.config.get("data-parallel-size", 1) != 1 else ""
         console.say(

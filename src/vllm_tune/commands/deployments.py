@@ -39,13 +39,14 @@ class Deployment(NamedTuple):
 def plan_deployment(
     options: DeploymentOptions, inputs: Inputs, target: Target | None = None
 ) -> Plan:
-    """`target` stands in for the options' own, when they get only a part of it."""
+    """`target` stands in for the options' own. The plan then has only the recipe's servers."""
     whole = target or inputs.target(options)
     recipe = inputs.recipe(options, whole)
+    may_split = not (target or options.emit or options.config_out or options.env_out)
     return plan_for(
         _output(options),
         whole.host,
-        lambda host: build_plan(recipe, whole._replace(host=host), options),
+        lambda host: build_plan(recipe, whole._replace(host=host), options, may_split),
     )
 
 

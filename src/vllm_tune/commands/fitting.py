@@ -13,14 +13,18 @@ from vllm_tune.rules.evaluation import Evaluation, evaluate
 from vllm_tune.search.knobs import Freedom
 from vllm_tune.search.layouts import device_count
 from vllm_tune.search.objective import judged_loads
+from vllm_tune.search.servers import fill_host
 from vllm_tune.search.tune import TUNED_PLATFORMS, tune
-from vllm_tune.settings.launch import Launch
+from vllm_tune.settings.launch import DEFAULT_PORT, Launch
 from vllm_tune.settings.ranks import local_ranks, spans_machines
+from vllm_tune.units import figure
 
 INDEPENDENT_SERVERS = "Manifest entries that name this host divide it among independent servers."
 
 
-def freedom_of(launch: Launch, recipe: Recipe, options: DeploymentOptions) -> Freedom:
+def freedom_of(
+    launch: Launch, recipe: Recipe, options: DeploymentOptions, may_split: bool
+) -> Freedom:
     # The processes of a larger deployment must agree, so each is only fitted.
     is_alone = len(recipe.servers) == 1 and not spans_machines(launch)
     return Freedom(
@@ -28,15 +32,17 @@ def freedom_of(launch: Launch, recipe: Recipe, options: DeploymentOptions) -> Fr
         scheduler=options.tune_scheduler,
         lossy=options.allow_lossy and is_alone,
         speed=is_alone,
+        servers=may_split and not (recipe.router or recipe.stores),
     )
 
 
 def fitted(
-    launch: Launch, recipe: Recipe, target: Target, options: DeploymentOptions
-) -> tuple[Evaluation, list[str]]:
+    launch: Launch, recipe: Recipe, target: Target, options: DeploymentOptions, may_split: bool
+) -> tuple[list[Evaluation], list[str]]:
+    """One server, or with `may_split` perhaps several on one host."""
     launch = before_policies(launch, target.table) if target.has_hardware else launch
     target = target._replace(workload=target.workload.divided_by(options.replicas))
-    freedom = freedom_of(launch, recipe, options)
+    freedom = freedom_of(launch, recipe, options, may_split)
     source = evaluate(launch, gather(launch, recipe, target))
     tuning = tune(source, freedom)
     model = tuning.evaluation.launch.find("model")
@@ -44,13 +50,30 @@ def fitted(
         # The search saw only the variant's precision. Its own config.json has the last word.
         variant = launch.apply([model])
         real = gather(variant, recipe, target._replace(model_config=None))
-        tuning = tune(evaluate(variant, real), freedom)
+        without = replace(source, scenario=replace(source.scenario, variants={}))
+        tuning = tune(source := evaluate(variant, real), freedom)
         if not real.can_size_model or tuning.evaluation.errors:
-            tuning = tune(replace(source, scenario=replace(source.scenario, variants={})), freedom)
-    return tuning.evaluation, [
-        *_remarks(tuning.evaluation, recipe, freedom.speed),
-        *tuning.suggestions,
-    ]
+            tuning = tune(source := without, freedom)
+    first, *others = fill_host(source, tuning, freedom)
+    servers = [each.evaluation for each in (first, *others)]
+    remarks = [*_remarks(first.evaluation, recipe, freedom.speed), *first.suggestions]
+    return servers, [_why_several(servers, tuning.evaluation), *remarks] if others else remarks
+
+
+def _why_several(servers: list[Evaluation], single: Evaluation) -> str:
+    load = judged_loads(single.scenario)[-1]
+    before, after = single.under(load), servers[-1].under(load.divided_by(len(servers)))
+    assert before.performance and after.performance
+    old, new = (figure(each.reply_ms) for each in (before.performance, after.performance))
+    first, last = (
+        server.launch.number("port", DEFAULT_PORT) for server in (servers[0], servers[-1])
+    )
+    users = f" for {load.concurrency} users" if load.concurrency else ""
+    return (
+        f"vLLM cannot replicate a mixture of experts on a CPU, so {len(servers)} independent "
+        f"servers share the host (predicted mean reply {old} → {new} ms{users}). Start them all, "
+        f"behind a load balancer on ports {first} to {last}. The other figures are each one's."
+    )
 
 
 def _remarks(evaluation: Evaluation, recipe: Recipe, is_tuned: bool) -> Iterator[str]:

@@ -105,10 +105,13 @@ def _sharing(entries: list[Entry], inputs: Inputs) -> list[Entry]:
             options, inputs, inputs.target(options)._replace(host=host, gpus=gpus)
         )
 
+    def alone(options: DeploymentOptions) -> Plan:
+        return plan_deployment(options, inputs, inputs.target(options))
+
     tenants = [
         Tenant(
             name=entry.name,
-            alone=entry.plan,
+            alone=entry.plan if entry.plan.is_single else alone(entry.options),
             build=functools.partial(build, entry.options),
             is_enclosed=bool(entry.options.emit),
         )

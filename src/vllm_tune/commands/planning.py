@@ -23,7 +23,9 @@ from vllm_tune.settings.launch import Origin
 from vllm_tune.settings.release import parse_version
 
 
-def build_plan(recipe: Recipe, target: Target, options: DeploymentOptions) -> Plan:
+def build_plan(
+    recipe: Recipe, target: Target, options: DeploymentOptions, may_split: bool = False
+) -> Plan:
     overrides = Overrides.of(options)
     target = own_target(recipe.servers[0], overrides, target)
     table = target.table
@@ -39,20 +41,23 @@ def build_plan(recipe: Recipe, target: Target, options: DeploymentOptions) -> Pl
         launch = translate(server, overrides, table)
         notes += carry_over(recipe, server, launch, overrides, table)
         given = launch if overrides == plain else translate(server, plain, table, as_written=True)
-        evaluation = evaluate(launch, Scenario(table))
+        evaluations = [evaluate(launch, Scenario(table))]
         if not target.is_blank:
             from vllm_tune.commands.fitting import fitted  # this loads the engine
 
-            evaluation, remarks = fitted(launch, recipe, target._replace(role=server.role), options)
+            in_role = target._replace(role=server.role)
+            evaluations, remarks = fitted(launch, recipe, in_role, options, may_split)
             notes += remarks
-        processes.append(Process(server, before_policies(given, table), evaluation))
+        for number, evaluation in enumerate(evaluations, 1):
+            named = server._replace(name=f"server-{number}") if number > 1 else server
+            processes.append(Process(named, before_policies(given, table), evaluation))
     processes = _with_one_context(processes)
     found = [(process.evaluation, _findings(process.evaluation, recipe)) for process in processes]
     findings = dict.fromkeys(finding for _, own in found for finding in own)
     if failing := next((evaluation for evaluation, own in found if errors(own)), None):
         from vllm_tune.commands.refusal import refusal
 
-        raise refusal(failing, describe(failing, recipe))
+        raise refusal(failing, describe(failing, recipe), target, may_split)
     return Plan(recipe, table, tuple(processes), variables, tuple(findings), tuple(notes))
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from vllm_tune.commands.inputs import Target
 from vllm_tune.commands.translate import before_policies
 from vllm_tune.errors import CannotEstimateError, CannotRunError, TuneError
 from vllm_tune.hardware.accelerators import largest_server, named_accelerator, whole_device_ids
@@ -17,7 +18,8 @@ MOST_SHOWN = 6
 SEE_SIZE = "`vllm-tune size` compares all hardware."
 
 
-def refusal(evaluation: Evaluation, title: str) -> TuneError:
+def refusal(evaluation: Evaluation, title: str, target: Target, may_split: bool) -> TuneError:
+    """`target` has the whole host and load, of which the evaluation may have only a share."""
     problems = errors(advised(evaluation))
     # A value of the wrong kind is bad input; the rest could run elsewhere.
     invalid = [finding for finding in problems if finding.code == "invalid-value"]
@@ -33,12 +35,15 @@ def refusal(evaluation: Evaluation, title: str) -> TuneError:
         rest += f"\n{unknown}"
     if not evaluation.errors:  # it starts, and is too slow
         cause = "; ".join(problem.message for problem in problems)
-        return CannotRunError(f"{title}: at best {cause}", _what_would_do(evaluation), first.code)
+        title += "" if scenario.workload == target.workload else ", under its share of the load"
+        whole = replace(scenario, host=target.host, workload=target.workload)
+        advice = _what_would_do(replace(evaluation, scenario=whole), Freedom(servers=may_split))
+        return CannotRunError(f"{title}: at best {cause}", advice, first.code)
     kind = TuneError if invalid else CannotRunError
     return kind(f"{title}: {first.message}", first.fix + rest, first.code)
 
 
-def _what_would_do(evaluation: Evaluation) -> str:
+def _what_would_do(evaluation: Evaluation, freedom: Freedom) -> str:
     """The fewest of the target's own GPUs, else of any of that vendor's."""
     scenario = evaluation.scenario
     source = replace(evaluation, launch=before_policies(evaluation.launch, scenario.release))
@@ -47,13 +52,11 @@ def _what_would_do(evaluation: Evaluation) -> str:
     others = [largest_server(gpu) for gpu in named if gpu.platform == scenario.platform]
     for kinds in (own, others):
         tried = (replace(source, scenario=replace(scenario, gpus=gpus)) for gpus in kinds)
-        sizings = [
-            found for each in tried if isinstance(found := smallest(each, Freedom()), Sizing)
-        ]
+        sizings = [found for each in tried if isinstance(found := smallest(each, freedom), Sizing)]
         if best := min(sizings, key=lambda sizing: sizing.units, default=None):
             gpus = best.server.source.scenario.gpus
             words = [f"--gpu {gpus[0].id or gpus[0].name}:{len(gpus)}"] if gpus else []
-            words += [f"--replicas {best.servers}"] if best.servers > 1 else []
+            words += [f"--replicas {best.machines}"] if best.machines > 1 else []
             chosen = Change(tuple(s for change in best.server.changes for s in change.settings))
             words.append(chosen.applied_to(source.launch).options())
             return f"{' '.join(words).strip()} is predicted to meet it. {SEE_SIZE}"

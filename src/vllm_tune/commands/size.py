@@ -177,7 +177,7 @@ def _smallest(recipe: Recipe, target: Target, options: DeploymentOptions) -> Siz
         raise CannotEstimateError(f"cannot size {gap.cause}", gap.next_step, "cannot-estimate")
     if not scenario.workload.has_load:
         scenario = dataclasses.replace(scenario, workload=scenario.workload._replace(concurrency=1))
-    return smallest(evaluate(launch, scenario), freedom_of(launch, recipe, options))
+    return smallest(evaluate(launch, scenario), freedom_of(launch, recipe, options, may_split=True))
 
 
 def _offer(
@@ -224,5 +224,5 @@ def _writing(kind: Kind, sizing: Sizing, options: DeploymentOptions) -> Deployme
         **kind.as_target(len(server.source.scenario.gpus)),
         set={**options.set, **flags},
         unset=(*options.unset, *(setting.key for setting in chosen if setting.value is None)),
-        replicas=sizing.servers,
+        replicas=sizing.machines,
     )

@@ -7,15 +7,15 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 
 from vllm_tune.deploy.plan import Plan, Process
-from vllm_tune.engine.cpu_backend import RESERVED_CORES, front_end_bytes, step_bytes
-from vllm_tune.engine.cpu_placement import memory_nodes
+from vllm_tune.engine.cpu_backend import front_end_bytes, step_bytes
 from vllm_tune.engine.estimate import Estimate
 from vllm_tune.errors import CannotRunError, UsageError
 from vllm_tune.hardware.host import Host, NumaNode
 from vllm_tune.search.cpu_memory import LARGEST_FRACTION
 from vllm_tune.search.cpu_threads import worker_nodes
+from vllm_tune.search.host_share import rank_cpus, with_siblings
 from vllm_tune.settings.launch import Launch
-from vllm_tune.settings.ranks import DP, PP, TP, bound_cpus, local_ranks
+from vllm_tune.settings.ranks import DP, PP, TP, local_ranks
 from vllm_tune.units import GIB, MIB, ceil_div, round_up
 
 Build = Callable[[Host | None], Plan]
@@ -59,7 +59,7 @@ def _plan_pod(host: Host, whole: Plan, build: Build) -> Plan:
 
 def _parts(host: Host, whole: Plan, estimate: Estimate) -> Iterator[Host]:
     """Smallest first. The last leaves out only the nodes on which the whole plan has no thread."""
-    busy = set(itertools.chain(*rank_cpus(whole.processes[0])))
+    busy = set(itertools.chain(*rank_cpus(whole.processes[0].evaluation)))
     nodes = [node for node in worker_nodes(host) if busy.intersection(node.cpus)]
     used = [core for node in nodes for core in host.cores_of(node)]
     weights = estimate.budget.weights_bytes * estimate.effective.layout.replica_ranks
@@ -165,23 +165,3 @@ def gib_beside_gpus(launch: Launch) -> int:
 
 def is_confined(host: Host) -> bool:
     return len(host.allowed_cpus) < host.logical_cpus
-
-
-def with_siblings(host: Host, cores: Iterable[int]) -> tuple[int, ...]:
-    cpus = set(cores)
-    cpus.update(cpu for core in host.smt_siblings if cpus.intersection(core) for cpu in core)
-    return tuple(sorted(cpus.intersection(host.allowed_cpus)))
-
-
-def rank_cpus(process: Process) -> list[tuple[int, ...]]:
-    """A CPU for each thread of each rank, as planned. Empty without a CPU host."""
-    launch, scenario = process.launch, process.evaluation.scenario
-    if not (host := scenario.cpu_host):
-        return []
-    if bound := bound_cpus(launch):
-        return bound
-    groups = [host.cores_of(node) for node in memory_nodes(launch, host, scenario.version)]
-    if (threads := launch.env.get("OMP_NUM_THREADS", "")).isdecimal():
-        return [tuple(cores[: int(threads)]) for cores in groups]
-    reserved = 0 if launch.env.get(RESERVED_CORES) == "0" else 1
-    return [tuple(cores[: max(len(cores) - reserved, 1)]) for cores in groups]

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from vllm_tune.deploy.confinement import rank_cpus
 from vllm_tune.deploy.output import Output
 from vllm_tune.deploy.plan import Plan, Process
 from vllm_tune.errors import CannotRunError, UsageError
 from vllm_tune.hardware.accelerators import accelerator_of, platform_of
 from vllm_tune.hardware.host import Accelerator, Host
-from vllm_tune.settings.launch import Launch
+from vllm_tune.search.host_share import rank_cpus
+from vllm_tune.settings.launch import DEFAULT_PORT, Launch
 from vllm_tune.settings.ranks import Layout, local_ranks
 from vllm_tune.settings.release import Version, format_version, known_releases
 from vllm_tune.units import GIB, MIB, ceil_div, round_up
@@ -20,7 +20,6 @@ PLATFORMS = ("cuda", "rocm", "xpu", "cpu")
 MOUNT = "/etc/vllm-tune"
 # vLLM's images run as root, and keep downloads and compiled graphs under this.
 CACHE = "/root/.cache"
-DEFAULT_PORT = 8000
 START_SECONDS, UNKNOWN_START_SECONDS = 900, 3600
 SLOW_DOWNLOAD_BYTES_PER_S = 50e6
 READY_TIMEOUT = "VLLM_ENGINE_READY_TIMEOUT_S"
@@ -137,7 +136,9 @@ def scheme(launch: Launch) -> str | None:
 
 def shm_gib(process: Process) -> int:
     """A GiB for each process's queues, and the buffers of the CPU all-reduce."""
-    threads = sum(map(len, rank_cpus(process))) if Layout.of(process.launch).tp > 1 else 0
+    threads = (
+        sum(map(len, rank_cpus(process.evaluation))) if Layout.of(process.launch).tp > 1 else 0
+    )
     return 1 + local_ranks(process.launch) + ceil_div(threads * ALL_REDUCE_BYTES_PER_THREAD, GIB)
 
 

@@ -37,12 +37,12 @@ def render_files(
     """The paths say where a single server's serve.sh finds its pair."""
     files = {}
     for process in plan.processes:
-        folder = "" if plan.is_single else f"{process.server.name}/"
+        folder = "" if plan.is_single else _folder(process.server.name)
         json_files, setup = _json_files(plan, process.server.name)
         launch = _without_generated_paths(plan, process)
         files[folder + CONFIG] = f"{heading}\n{render_config(launch, process.given, plan.table)}"
         files[folder + ENV] = f"{SOURCED}{heading}\n{render_env(launch, process.given)}"
-        if folder or with_launcher or launch_flags(launch):
+        if not plan.is_single or with_launcher or launch_flags(launch):
             script = render_serve(launch, plan.table, setup, config_path, env_path)
             files[folder + SERVE] = f"{SHEBANG}{heading}\n{script}"
         files |= {folder + name: text for name, text in json_files.items()}
@@ -54,6 +54,11 @@ def render_files(
     if not plan.is_single:
         files["README.md"] = _readme(plan)
     return files
+
+
+def _folder(name: str) -> str:
+    """The first of several independent servers has no name, and stays where a lone one would."""
+    return f"{name}/" if name else ""
 
 
 def helpers(plan: Plan) -> list[Helper]:
@@ -114,11 +119,12 @@ def _readme(plan: Plan) -> str:
     recipe = plan.recipe
     steps = [
         *((helper.name, helper.machine) for helper in recipe.stores),
-        *((server.name, server.machine) for server in recipe.servers),
+        *((process.server.name, process.server.machine) for process in plan.processes),
         *((helper.name, helper.machine) for helper in filter(None, [recipe.router])),
     ]
     rows = (
-        f"| {order} | `{name}/{SERVE}` | {machine} | {', '.join(needed_variables(plan, name))} |\n"
+        f"| {order} | `{_folder(name)}{SERVE}` | {machine} "
+        f"| {', '.join(needed_variables(plan, name))} |\n"
         for order, (name, machine) in enumerate(steps, 1)
     )
     installs = filter(None, [recipe.install, *(helper.install for helper in helpers(plan))])

@@ -65,7 +65,7 @@ AUTO_BINDING_SPREADS_REPLICAS = (0, 33, 0)
 # Model runner V2's profile run samples from its logits, as V1's does.
 RUNNER_V2_PROFILES_SAMPLER = (0, 33, 0)
 # The cache is sized from what is free after warm-up, and model runner V1 is gone.
-EXTENSIBLE_CACHE = (0, 34, 0)
+EXTENSIBLE_CACHE = RUNNER_V1_REMOVED = (0, 34, 0)
 # A GPU's blocks hold 64 tokens, not 16.
 LARGER_BLOCKS = (0, 34, 0)
 # Blackwell captures graphs of up to 8,192 tokens.

@@ -10,7 +10,7 @@ from vllm_tune.engine.speculation import LOOKUPS, Speculation, speculation_of
 from vllm_tune.models.quantization import ON_LOAD
 from vllm_tune.models.shape import ModelShape, Quantization
 from vllm_tune.settings.launch import Launch
-from vllm_tune.settings.ranks import Layout
+from vllm_tune.settings.ranks import EP, Layout
 from vllm_tune.settings.release import Version
 from vllm_tune.units import GIB, ceil_div
 
@@ -202,7 +202,7 @@ def _batch(launch: Launch, scenario: Scenario, length: int, least_tokens: int) -
     layout = Layout.of(launch)
     tokens, seqs = batch_defaults(scenario, layout)
     uses_batched_moe = launch.text("all2all-backend") in BATCHED_ALL_TO_ALL
-    if uses_batched_moe and launch.switch("enable-expert-parallel") and layout.dp > 1:
+    if uses_batched_moe and launch.switch(EP) and layout.dp > 1:
         tokens = 256
     if launch.text("performance-mode") == "throughput":
         tokens, seqs = 2 * tokens, 2 * seqs

@@ -9,7 +9,7 @@ from vllm_tune.engine.architectures import lacks_pipeline
 from vllm_tune.engine.scenario import Scenario
 from vllm_tune.models.shape import ModelShape, Recurrent
 from vllm_tune.settings.launch import Launch
-from vllm_tune.settings.ranks import Layout
+from vllm_tune.settings.ranks import EP, Layout
 from vllm_tune.settings.release import Version
 from vllm_tune.units import round_up
 
@@ -38,6 +38,8 @@ def layout_is_accepted(launch: Launch, scenario: Scenario) -> bool:
     """Whether vLLM can spread the model over the launch's ranks. It needs no estimate."""
     if group_problem(launch, scenario) or context_problem(launch, scenario.model):
         return False
+    if cpu_expert_problem(launch, scenario):
+        return False
     model, layout = scenario.model, Layout.of(launch)
     return not model or not (
         head_problem(model, layout)
@@ -56,6 +58,29 @@ def group_problem(launch: Launch, scenario: Scenario) -> str | None:
     if layout.pp > CPU_LARGEST_GROUP:
         return f"a CPU pipeline takes at most {CPU_LARGEST_GROUP} stages, not {layout.pp}"
     return None
+
+
+def has_experts(launch: Launch, scenario: Scenario) -> bool:
+    """Where the model is unknown, the flag that only such a model takes says so."""
+    return bool(scenario.model.experts) if scenario.model else launch.switch(EP)
+
+
+def cpu_expert_problem(launch: Launch, scenario: Scenario) -> str | None:
+    """Its communicator has no all_gatherv, and its kernels ignore which experts a rank holds."""
+    if scenario.platform != "cpu" or not has_experts(launch, scenario):
+        return None
+    layout = Layout.of(launch)
+    if layout.dp > 1:
+        return "on a CPU, data-parallel ranks cannot exchange the tokens of a mixture of experts"
+    if layout.tp > 1 and launch.switch(EP):
+        return "the CPU's kernels do not support expert parallelism"
+    return None
+
+
+def is_unprepared_pipeline(launch: Launch, scenario: Scenario) -> bool:
+    """On a CPU, model runner V1 makes a stage's buffers in a warm-up that eager mode skips."""
+    has_runner_v1 = scenario.platform == "cpu" and scenario.version < behaviour.RUNNER_V1_REMOVED
+    return has_runner_v1 and Layout.of(launch).pp > 1 and launch.switch("enforce-eager")
 
 
 def stage_layers(layers: int, launch: Launch) -> list[range]:
@@ -141,7 +166,7 @@ def shard_problem(model: ModelShape, launch: Launch, scenario: Scenario) -> Shar
     # Without expert parallelism, vLLM cuts each expert across the DP ranks too.
     expert_ranks = layout.tp * layout.dp
     shards = {"mlp": (model.mlp_size, layout.tp)}
-    if not launch.switch("enable-expert-parallel"):
+    if not launch.switch(EP):
         shards["experts"] = (model.expert_size, expert_ranks)
     elif 0 < model.experts < expert_ranks:
         return ShardProblem(f"{model.experts} experts cannot fill {expert_ranks} ranks")

@@ -10,7 +10,7 @@ from vllm_tune.engine.layout import copies_shared_expert
 from vllm_tune.engine.scenario import Scenario
 from vllm_tune.models.shape import Format, ModelShape, Quantization
 from vllm_tune.settings.launch import Launch
-from vllm_tune.settings.ranks import Layout
+from vllm_tune.settings.ranks import EP, Layout
 from vllm_tune.units import MIB, ceil_div, round_up
 
 # A checkpoint this close to the shape's size differs only by rounding and small tensors.
@@ -45,7 +45,7 @@ def loading_of(launch: Launch, scenario: Scenario, effective: Effective) -> Load
         layout=effective.layout,
         dtype_bytes=effective.dtype_bytes,
         quantization=effective.quantization,
-        expert_parallel=launch.switch("enable-expert-parallel"),
+        expert_parallel=launch.switch(EP),
         encoders=effective.loads_encoders,
         whole_encoders=launch.text("mm-encoder-tp-mode") == "data",
         generates=not effective.is_pooling,

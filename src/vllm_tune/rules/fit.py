@@ -6,8 +6,10 @@ from vllm_tune.engine.defaults import FRACTION, LENGTH, TOKENS, model_lengths
 from vllm_tune.engine.layout import (
     CONTEXT_RANKS,
     context_problem,
+    cpu_expert_problem,
     group_problem,
     head_problem,
+    is_unprepared_pipeline,
     pipeline_problem,
     shard_problem,
     tp_sizes,
@@ -15,7 +17,7 @@ from vllm_tune.engine.layout import (
 from vllm_tune.rules.evaluation import Evaluation
 from vllm_tune.rules.finding import Problem, RuleSet
 from vllm_tune.settings.launch import Change
-from vllm_tune.settings.ranks import PP, TP, Layout, local_ranks, uses_ray
+from vllm_tune.settings.ranks import DP, EP, PP, TP, Layout, local_ranks, uses_ray
 from vllm_tune.units import gib
 
 RULES: RuleSet[Evaluation] = RuleSet("Fit, given a target")
@@ -37,6 +39,25 @@ def cpu_group_size(evaluation: Evaluation) -> Iterator[Problem]:
     4 or 8 and pipelines of at most 8. Any other size fails at the first forward pass."""
     if problem := group_problem(evaluation.launch, evaluation.scenario):
         yield Problem(TP, problem, "Use one of those sizes; DP can use the other nodes.")
+
+
+@RULES.rule("error")
+def cpu_expert_layout(evaluation: Evaluation) -> Iterator[Problem]:
+    """On a CPU, a mixture of experts runs neither with data parallelism nor with expert
+    parallelism. The server may start, and then dies at its first forward pass."""
+    if problem := cpu_expert_problem(evaluation.launch, evaluation.scenario):
+        key = DP if Layout.of(evaluation.launch).dp > 1 else EP
+        yield Problem(key, problem, "Use TP alone, and independent servers on the other nodes.")
+
+
+@RULES.rule("warning")
+def cpu_eager_pipeline(evaluation: Evaluation) -> Iterator[Problem]:
+    """Before 0.34, an eager pipeline on a CPU dies at its first request under model runner V1,
+    which runs wherever Triton's CPU back end is missing. Seen on 0.32.0."""
+    if is_unprepared_pipeline(evaluation.launch, evaluation.scenario):
+        message = "without Triton for CPUs, an eager pipeline dies at its first request"
+        change = Change.of({"enforce-eager": None}, message)
+        yield Problem("enforce-eager", message, "Let it compile.", change=change)
 
 
 @RULES.rule("error")

@@ -13,6 +13,7 @@ from vllm_tune.models.shape import ModelShape
 from vllm_tune.rules.evaluation import Evaluation
 from vllm_tune.rules.finding import Problem, RuleSet
 from vllm_tune.settings.launch import Change
+from vllm_tune.settings.ranks import EP
 
 RULES: RuleSet[Evaluation] = RuleSet("Loading the model")
 CACHE_DTYPE = "kv-cache-dtype"
@@ -166,9 +167,9 @@ def unsupported_feature(evaluation: Evaluation) -> Iterator[Problem]:
             yield Problem("enable-lora", message, "Merge the adapter into the weights.")
     # Nemotron-H's config class counts experts even where no layer has any.
     may_have_experts = model.experts or model.unknown_layout or model.model_type == "nemotron_h"
-    if launch.switch("enable-expert-parallel") and not may_have_experts:
-        change = Change.of({"enable-expert-parallel": None}, "the model has no experts")
-        yield Problem("enable-expert-parallel", change.reason, "Unset it.", change=change)
+    if launch.switch(EP) and not may_have_experts:
+        change = Change.of({EP: None}, "the model has no experts")
+        yield Problem(EP, change.reason, "Unset it.", change=change)
     mixes_caches = model.has_recurrent_state and model.attention
     if mixes_caches and lacks_hybrid_manager(launch, scenario.version):
         message = (

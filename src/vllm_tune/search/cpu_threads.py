@@ -92,11 +92,11 @@ def _node_of_each_rank(launch: Launch, host: Host) -> list[NumaNode]:
     tp, weakest = Layout.of(launch).tp, nodes[ranks - 1].memory_bytes
     in_order = sorted(nodes[:ranks], key=lambda node: node.id)
     equals = [node for node in nodes if node in in_order or 1.5 * node.memory_bytes >= weakest]
-    by_socket = _grouped_by_socket(host, equals, tp)[:ranks]
+    by_socket = grouped_by_socket(host, equals, tp)[:ranks]
     return min(in_order, by_socket, key=lambda order: _split_groups(host, order, tp))
 
 
-def _grouped_by_socket(host: Host, nodes: list[NumaNode], tp: int) -> list[NumaNode]:
+def grouped_by_socket(host: Host, nodes: list[NumaNode], tp: int) -> list[NumaNode]:
     """As many whole TP groups as each socket holds, and then the nodes left over."""
     grouped: list[NumaNode] = []
     by_id = sorted(nodes, key=lambda node: node.id)

@@ -18,8 +18,9 @@ from vllm_tune.engine.defaults import (
 from vllm_tune.engine.speed.performance import Limit
 from vllm_tune.rules.evaluation import Evaluation
 from vllm_tune.search.cpu_memory import memory
-from vllm_tune.search.layouts import EP, device_count, layouts, sharing_layouts
+from vllm_tune.search.layouts import device_count, layouts, sharing_layouts
 from vllm_tune.settings.launch import Change, Origin, Setting, variable
+from vllm_tune.settings.ranks import EP
 from vllm_tune.units import MIB, ceil_div, power_of_two_above, round_up
 from vllm_tune.workload import TYPICAL_INPUT_TOKENS
 
@@ -288,6 +289,8 @@ class Freedom(NamedTuple):
     scheduler: bool = True
     lossy: bool = False
     speed: bool = True
+    # Whether the result may be several servers.
+    servers: bool = False
 
     @property
     def knobs(self) -> list[Knob]:

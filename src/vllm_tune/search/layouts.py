@@ -4,13 +4,12 @@ import itertools
 from collections.abc import Iterator
 
 from vllm_tune.engine.cpu_placement import binds_automatically
-from vllm_tune.engine.layout import layout_is_accepted, tp_sizes
+from vllm_tune.engine.layout import has_experts, layout_is_accepted, tp_sizes
 from vllm_tune.rules.evaluation import Evaluation
 from vllm_tune.search.cpu_threads import worker_nodes
 from vllm_tune.settings.launch import Change, Origin
-from vllm_tune.settings.ranks import BIND, DP, PP, TP, Layout
+from vllm_tune.settings.ranks import BIND, DP, EP, PP, TP, Layout
 
-EP = "enable-expert-parallel"
 REPLICA_FLAGS = ("data-parallel-size-local", "data-parallel-start-rank", "data-parallel-hybrid-lb")
 # No machine links more GPUs than this, so a wider group is only ever the source's own.
 WIDEST_GROUP = 16
@@ -33,7 +32,7 @@ def layouts(evaluation: Evaluation, devices: int) -> Iterator[tuple[Layout, Chan
     """Each layout of up to `devices` ranks, with the change that makes it."""
     launch, scenario = evaluation.launch, evaluation.scenario
     asked = Layout.of(launch)
-    is_moe = bool(scenario.model and scenario.model.experts)
+    is_moe = has_experts(launch, scenario)
     for tp in tp_sizes(scenario.platform, min(devices, max(asked.tp, WIDEST_GROUP))):
         for pp in range(1, min(devices // tp, max(asked.pp, WIDEST_GROUP)) + 1):
             most = devices // (tp * pp)

@@ -130,7 +130,7 @@ class Merit:
             label = f"p99 {LATENCY_NAMES[name]}"
             return _arrow(label, old.latency(name).p99, new.latency(name).p99, "ms")
         if old.sustained and new.sustained:
-            return _arrow("mean reply", _reply_ms(old), _reply_ms(new), "ms")
+            return _arrow("mean reply", old.reply_ms, new.reply_ms, "ms")
         gains = self.speed_gains(before)
         index = gains.index(max(gains))
         old, new = before.performances[index], self.performances[index]
@@ -152,11 +152,7 @@ def _speed_gain(new: Performance, old: Performance) -> float:
         return new.requests_per_s / old.requests_per_s
     # With no objective to say which matters, the first token is not traded for the rest.
     is_trade = new.ttft_ms.mean > old.ttft_ms.mean * (1 + old.typical_error)
-    return min(_reply_ms(old) / _reply_ms(new), 1.0 if is_trade else math.inf)
-
-
-def _reply_ms(performance: Performance) -> float:
-    return performance.ttft_ms.mean + (performance.output_tokens - 1) * performance.tpot_ms.mean
+    return min(old.reply_ms / new.reply_ms, 1.0 if is_trade else math.inf)
 
 
 def _arrow(name: str, before: float, after: float, unit: str) -> str:

@@ -16,6 +16,7 @@ from vllm_tune.engine.defaults import (
     model_lengths,
     resolve,
 )
+from vllm_tune.engine.layout import is_unprepared_pipeline
 from vllm_tune.rules.evaluation import Evaluation
 from vllm_tune.search.cpu_memory import memory
 from vllm_tune.search.cpu_threads import threads
@@ -74,6 +75,11 @@ def _cpu_threads(evaluation: Evaluation) -> Iterable[Setting]:
 def _cpu_memory(evaluation: Evaluation) -> Iterable[Setting]:
     host = evaluation.scenario.cpu_host
     return memory(evaluation.launch, host, evaluation.scenario) if host else ()
+
+
+def _cpu_pipeline(evaluation: Evaluation) -> Iterator[Setting]:
+    if is_unprepared_pipeline(evaluation.launch, evaluation.scenario):
+        yield Setting("enforce-eager", None, "on a CPU, this release's pipelines need a warm-up")
 
 
 def _gpu_dtype(evaluation: Evaluation) -> Iterator[Setting]:
@@ -165,7 +171,15 @@ MENDS: tuple[Policy, ...] = (
     _batch_within_memory,
     _legal_budget,
 )
-POLICIES = (_context_within_model, _gpu_dtype, _cpu_threads, _cpu_memory, _gpu_memory, *MENDS)
+POLICIES = (
+    _context_within_model,
+    _gpu_dtype,
+    _cpu_pipeline,
+    _cpu_threads,
+    _cpu_memory,
+    _gpu_memory,
+    *MENDS,
+)
 
 
 def settle(evaluation: Evaluation) -> Evaluation:

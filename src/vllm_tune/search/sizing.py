@@ -24,11 +24,12 @@ from vllm_tune.search.knobs import (
     applied,
     is_open,
 )
-from vllm_tune.search.layouts import EP, is_allowed, layout_change, replica_layouts
+from vllm_tune.search.layouts import is_allowed, layout_change, replica_layouts
 from vllm_tune.search.objective import Merit
 from vllm_tune.search.own_values import open_to_knobs
+from vllm_tune.search.servers import host_shares
 from vllm_tune.settings.launch import Change, Origin
-from vllm_tune.settings.ranks import Layout
+from vllm_tune.settings.ranks import EP, Layout
 from vllm_tune.units import ceil_div, figure
 from vllm_tune.workload import Workload
 
@@ -44,11 +45,16 @@ class Sizing(NamedTuple):
     # One server, under its share of the load.
     server: Candidate
     servers: int
+    servers_per_machine: int = 1
+
+    @property
+    def machines(self) -> int:
+        return ceil_div(self.servers, self.servers_per_machine)
 
     @property
     def units(self) -> int:
-        """GPUs, or CPU servers."""
-        return self.servers * max(len(self.server.source.scenario.gpus), 1)
+        """GPUs, or CPU machines."""
+        return self.machines * max(len(self.server.source.scenario.gpus), 1)
 
 
 class RuledOut(NamedTuple):
@@ -67,7 +73,18 @@ class Shape(NamedTuple):
 
 
 def smallest(source: Evaluation, freedom: Freedom) -> Sizing | RuledOut:
-    """The source's target is the largest server that may be used."""
+    """The source's target is the largest machine that may be used."""
+    best = _fewest_servers(source, freedom)
+    for shares in host_shares(source, freedom):
+        if isinstance(best, Sizing) and best.machines == 1:
+            break
+        if isinstance(found := _fewest_servers(shares[-1], freedom), Sizing):
+            found = found._replace(servers_per_machine=len(shares))
+            best = found if isinstance(best, RuledOut) or found.units < best.units else best
+    return best
+
+
+def _fewest_servers(source: Evaluation, freedom: Freedom) -> Sizing | RuledOut:
     source = open_to_knobs(source)
     found = list(_shapes(source, freedom))
     shapes = [shape for shape in found if isinstance(shape, Shape)]
@@ -233,11 +250,11 @@ class _Replicas:
         tried = self._tried(replicas)
         if not 0 < tried.room < 1:
             return tried
-        (server, servers), improver = tried
+        server, improver = tried.sizing.server, tried.improver
         merit = improver.merit(server)
         knobs = [knob for knob in self.knobs if _may_help(knob, merit)]
         better = improver.improve(knobs, enough_room=1 if merit.room < 1 else None)
-        tuned = Try(Sizing(better, servers), improver)
+        tuned = Try(tried.sizing._replace(server=better), improver)
         if tuned.room >= 1:
             self.turned += better.changes[len(server.changes) :]
         return tuned if tuned.room > tried.room else tried

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 Value = Any
 TRUTH = {"true": True, "yes": True, "on": True, "1": True}
 TRUTH |= {"false": False, "no": False, "off": False, "0": False}
+DEFAULT_PORT = 8000
 
 
 class Origin(enum.IntEnum):

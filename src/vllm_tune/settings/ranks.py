@@ -6,6 +6,7 @@ from vllm_tune.settings.launch import Launch
 from vllm_tune.units import parse_ids
 
 TP, PP, DP = "tensor-parallel-size", "pipeline-parallel-size", "data-parallel-size"
+EP = "enable-expert-parallel"
 BIND = "VLLM_CPU_OMP_THREADS_BIND"
 MOST_RANKS = 1024
 

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from vllm_tune.deploy import deployment as common
-from vllm_tune.deploy.confinement import cores_beside_gpus, gib_beside_gpus, is_confined, rank_cpus
+from vllm_tune.deploy.confinement import cores_beside_gpus, gib_beside_gpus, is_confined
 from vllm_tune.deploy.deployment import MOUNT, Deployment
 from vllm_tune.deploy.files import CONFIG, ENV, SERVE, needed_variables
 from vllm_tune.deploy.images import choose_image
@@ -17,6 +17,7 @@ from vllm_tune.errors import UsageError
 from vllm_tune.formats.config_yml import render_config
 from vllm_tune.formats.scripts import SOURCED, render_env, render_serve
 from vllm_tune.hardware.host import Host
+from vllm_tune.search.host_share import rank_cpus
 from vllm_tune.settings.launch import Launch, Origin
 from vllm_tune.settings.placeholders import names_in
 from vllm_tune.settings.ranks import BIND, local_ranks
@@ -62,7 +63,7 @@ def _binding(process: Process) -> str:
     if not host or (launch.is_pinned(BIND) and launch.env.get(BIND, "auto") in ("auto", "nobind")):
         return ""
     ranks, cpus = local_ranks(launch), math.ceil(_cpus(host))
-    threads = min(max(map(len, rank_cpus(process)), default=1), max(cpus // ranks, 1))
+    threads = min(max(map(len, rank_cpus(process.evaluation)), default=1), max(cpus // ranks, 1))
     # The export stands here, so that a reader of the script can see that the ranks are bound.
     return (
         f'binding=$(python3 "$here/{BINDER}" {ranks} {threads} {cpus})\neval "$binding"\n'

@@ -3,19 +3,18 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from vllm_tune.deploy import confinement
 from vllm_tune.deploy.plan import Plan
-from vllm_tune.deploy.sharing.tenant import SHARED, Tenant, changed, refusal
-from vllm_tune.engine.cpu_placement import VISIBLE_NODES, memory_nodes
+from vllm_tune.deploy.sharing.tenant import Tenant, changed, refusal
+from vllm_tune.engine.cpu_placement import memory_nodes
 from vllm_tune.errors import CannotRunError
 from vllm_tune.hardware.host import Host, NumaNode
 from vllm_tune.search.cpu_threads import worker_nodes
-from vllm_tune.settings.launch import variable
+from vllm_tune.search.host_share import held_to_share, rank_cpus, share_of, with_siblings
 from vllm_tune.settings.ranks import BIND, bound_cpus
-from vllm_tune.units import GIB, MIB, format_ids, gib
+from vllm_tune.units import GIB, gib
 
 # For a model that cannot be sized.
 UNKNOWN_NEED_BYTES = 16 * GIB
@@ -53,9 +52,7 @@ def _free_shares(host: Host, bound: Sequence[Tenant], gpu_plans: Sequence[Plan])
     owners: dict[int, str] = {}
     for tenant in bound:
         process = tenant.alone.processes[0]
-        for cpu in confinement.with_siblings(
-            host, itertools.chain(*confinement.rank_cpus(process))
-        ):
+        for cpu in with_siblings(host, itertools.chain(*rank_cpus(process.evaluation))):
             if owners.setdefault(cpu, tenant.name) != tenant.name:
                 raise refusal(f"{owners[cpu]} and {tenant.name} are both bound to CPU {cpu}")
         estimate = process.evaluation.estimate
@@ -136,32 +133,9 @@ def _pack(needs: dict[str, float], nodes: list[Share]) -> Iterator[tuple[str, Sh
 
 
 def _plan_share(tenant: Tenant, host: Host, share: Share) -> Plan:
-    # vLLM sees the machine's own limit, if anything, and not the share's.
-    seen = None if tenant.is_enclosed or host.memory_limit_is_nested else host.memory_limit_bytes
-    part = replace(
-        host,
-        allowed_cpus=confinement.with_siblings(host, share.cores),
-        numa_nodes=tuple(_capped(node, seen) for node in host.numa_nodes),
-        memory_limit_bytes=int(share.memory_bytes) // MIB * MIB,
-        memory_limit_is_nested=True,
-        cpu_quota=host.cpu_quota and host.cpu_quota * len(share.cores) / len(host.allowed_cores),
-    )
     try:
-        plan = tenant.build(part, ())
+        plan = tenant.build(share_of(host, *share, tenant.is_enclosed), ())
     except CannotRunError as error:
         size = f"{len(share.cores)} core(s) and {gib(share.memory_bytes)}"
         raise refusal(f"{tenant.name} does not run on its share, {size}: {error.cause}") from None
-    if part.is_throttled:
-        return plan
-    # Automatic binding would put every server on the first node.
-    (process,) = plan.processes
-    nodes = memory_nodes(process.launch, part, tenant.scenario.version)
-    binding = "|".join(map(format_ids, confinement.rank_cpus(process)))
-    listed = ",".join(str(node.id) for node in nodes)
-    return changed(plan, [variable(BIND, binding, SHARED), variable(VISIBLE_NODES, listed, SHARED)])
-
-
-def _capped(node: NumaNode, limit: int | None) -> NumaNode:
-    if not limit or limit >= node.memory_bytes:
-        return node
-    return replace(node, memory_bytes=limit, available_bytes=min(node.available_bytes, limit))
+    return changed(plan, held_to_share(plan.processes[0].evaluation))

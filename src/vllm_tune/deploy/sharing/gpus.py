@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from vllm_tune.deploy.plan import Plan
-from vllm_tune.deploy.sharing.tenant import SHARED, Tenant, changed, refusal
+from vllm_tune.deploy.sharing.tenant import Tenant, changed, refusal
 from vllm_tune.errors import CannotRunError
 from vllm_tune.hardware.host import Accelerator
+from vllm_tune.search.host_share import SHARED
 from vllm_tune.settings.launch import Origin, variable
 from vllm_tune.settings.ranks import local_ranks
 

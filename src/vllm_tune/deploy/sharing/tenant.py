@@ -10,7 +10,6 @@ from vllm_tune.hardware.host import Accelerator, Host
 from vllm_tune.rules.evaluation import evaluate
 from vllm_tune.settings.launch import Launch, Setting
 
-SHARED = "its share of a machine with other servers"
 APART = "If they run on different machines, give each entry its own `machine:`."
 
 

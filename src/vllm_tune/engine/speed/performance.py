@@ -70,6 +70,11 @@ class Performance(NamedTuple):
         return {"ttft": self.ttft_ms, "tpot": self.tpot_ms, "itl": self.itl_ms}[name]
 
     @property
+    def reply_ms(self) -> float:
+        """The mean time from a request to its last token."""
+        return self.ttft_ms.mean + (self.output_tokens - 1) * self.tpot_ms.mean
+
+    @property
     def missed(self) -> tuple[str, ...]:
         return tuple(name for name, ms in self.objectives.items() if self.latency(name).p99 > ms)
 

@@ -570,6 +570,18 @@
   fix: The CPU all-reduce takes 2, 3, 4 or 8 ranks.
   change: {tensor-parallel-size: "{tp}"}
   source: vllm/csrc/cpu/shm.cpp
+- code: cpu-expert-layout
+  raised_in:
+    - base_device_communicator\.py:all_gatherv
+  fix: >-
+    On a CPU, a mixture of experts cannot run with data parallelism. Remove data-parallel-size, and
+    start independent servers; `convert` writes them.
+  source: https://github.com/vllm-project/vllm/issues/57837
+- code: cpu-eager-pipeline
+  raised_in:
+    - gpu_model_runner\.py:sync_and_gather_intermediate_tensors
+  fix: On a CPU, this release prepares a pipeline only while it compiles. Remove enforce-eager.
+  source: vllm/v1/worker/cpu_model_runner.py
 
 # Containers
 
