@@ -140,6 +140,18 @@ def test_each_known_failure(doctor, code, line):
     assert (result.status, result.codes) == (1, {code})
 
 
+def test_a_cause_that_another_rank_repeats_during_the_stop_is_still_found(doctor):
+    error = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB"
+    lines = [
+        "INFO:     Application startup complete.",
+        f"(Worker_DP0 pid=7) {error}",
+        "(ApiServer_0 pid=5) vllm.v1.engine.exceptions.EngineDeadError: See the root cause.",
+        "(ApiServer_0 pid=5) INFO [shutdown] API server: shutdown triggered",
+        f"(Worker_DP1 pid=8) {error}",
+    ]
+    assert doctor(BEGIN + "\n".join(lines)).codes == {"serving-out-of-memory"}
+
+
 def test_every_cause_has_a_source_and_a_line_that_it_explains_first():
     causes = known_causes()
     first = (next(cause for cause in causes if cause.shows_in(line)) for _, line in FAILURES)

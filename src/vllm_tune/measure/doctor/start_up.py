@@ -7,7 +7,15 @@ from typing import Any
 from vllm_tune.engine.scenario import Scenario
 from vllm_tune.errors import TuneError
 from vllm_tune.measure.doctor.causes import Cause, change_for, known_causes, out_of_memory
-from vllm_tune.measure.doctor.log import DEATHS, ERRORS, Event, Start, is_fatal, read_log
+from vllm_tune.measure.doctor.log import (
+    DEATHS,
+    ERRORS,
+    EXCEPTIONS,
+    Event,
+    Start,
+    is_fatal,
+    read_log,
+)
 from vllm_tune.rules.evaluation import Evaluation
 from vllm_tune.rules.finding import Finding, errors
 from vllm_tune.settings.flags import FlagTable
@@ -75,9 +83,11 @@ def _suspects(start: Start) -> list[Event]:
         return sorted(suspects + stops + start.all("exited"))
     # It survived whatever came before, and an orderly stop logs errors of its own.
     stop = min((event for event in stops if event > ready), default=None)
-    suspects = [event for event in suspects if event > ready and not (stop and event > stop)]
-    is_down = any(event.kind in DEATHS or "EngineDeadError" in event.line for event in suspects)
-    return suspects if is_down else []  # or else only requests failed
+    serving = [event for event in suspects if event > ready and not (stop and event > stop)]
+    if not any(event.kind in DEATHS or "EngineDeadError" in event.line for event in serving):
+        return []  # only requests failed
+    # Of an exception that each rank raises we keep the last, which may follow the stop it caused.
+    return serving + [e for e in suspects if stop and e > stop and e.kind in EXCEPTIONS]
 
 
 def _root_cause(start: Start) -> Finding | None:
