@@ -79,6 +79,18 @@ CASES = [
         "max-model-len: 9; max-num-batched-tokens: 8",
     ),
     ("conflicting-flags", "headless: true; api-server-count: 2", "headless: true"),
+    (
+        "one-api-server",
+        f"{DP}: 2 | export VLLM_ALLOW_RUNTIME_LORA_UPDATING=1",
+        f"{DP}: 2; api-server-count: 1 | export VLLM_ALLOW_RUNTIME_LORA_UPDATING=1",
+    ),
+    ("one-api-server", "enable-fault-tolerance: true; api-server-count: 2", "api-server-count: 2"),
+    (
+        "unsupported-replicas",
+        f"model: 8b; {DP}: 2; data-parallel-rank: 0 || --gpu h100",
+        f"model: moe; {DP}: 2; data-parallel-rank: 0 || --gpu h100",
+    ),
+    ("unsupported-replicas", f"mm-tensor-ipc: torch_shm; {TP}: 2", "mm-tensor-ipc: torch_shm"),
     ("missing-companion", "enable-auto-tool-choice: true", "tool-call-parser: hermes"),
     ("nodes-mismatch", f"nnodes: 3; {TP}: 8", f"nnodes: 2; {TP}: 8"),
     ("devices-hidden", f"{TP}: 2 | CUDA_VISIBLE_DEVICES=0", f"{TP}: 2 | CUDA_VISIBLE_DEVICES=0,1"),

@@ -126,3 +126,11 @@ def test_the_fraction_stays_beside_a_kv_connector(convert):
     connector = """--kv-transfer-config '{"kv_connector": "LMCacheConnectorV1"}'"""
     convert("--gpu h100", f"--{FRACTION} 0.8 {connector}", llama())
     assert read_config()[FRACTION] == 0.8
+
+
+@pytest.mark.parametrize(
+    "name", ["VLLM_ALLOW_RUNTIME_LORA_UPDATING", "VLLM_ENABLE_RESPONSES_API_STORE"]
+)
+def test_replicas_get_one_api_server_where_several_would_break(convert, name):
+    convert(f"--gpu l4:4 --concurrency 64 --env {name}=1", shape=llama(16, 2048, 8192))
+    assert read_config()["data-parallel-size"] > read_config()["api-server-count"] == 1

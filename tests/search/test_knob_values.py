@@ -85,6 +85,8 @@ OFFERS = [
     ("API servers", "", {"on": replace(GPU_HOST, cpu_quota=5.5)}, [2]),
     ("API servers", "", {"on": XEON6}, [2, 4, 8, 16]),
     ("API servers", "--headless", {}, []),
+    ("API servers", "--grpc", {}, []),
+    ("API servers", "", {"env": {"VLLM_USE_RUST_FRONTEND": "1"}}, []),
     ("API servers", "", {"env": {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}}, []),
     ("stream interval", "--stream-interval 3", {}, [4]),
     ("stream interval", "--stream-interval 4", {}, []),

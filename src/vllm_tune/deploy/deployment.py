@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from vllm_tune.deploy.output import Output
 from vllm_tune.deploy.plan import Plan, Process
+from vllm_tune.engine.api_servers import api_servers
 from vllm_tune.errors import CannotRunError, UsageError
 from vllm_tune.hardware.accelerators import accelerator_of, platform_of
 from vllm_tune.hardware.host import Accelerator, Host
@@ -70,8 +71,7 @@ class Deployment(NamedTuple):
 
     def start_variables(self, launch: Launch) -> dict[str, str]:
         """Several API servers give up on their engines after ten minutes; one waits for them."""
-        has_several = launch.number("api-server-count", Layout.of(launch).dp) > 1
-        is_needed = has_several and READY_TIMEOUT not in launch.env
+        is_needed = api_servers(launch) > 1 and READY_TIMEOUT not in launch.env
         return {READY_TIMEOUT: str(self.start_seconds)} if is_needed else {}
 
     def only_process(self, kind: str) -> Process:

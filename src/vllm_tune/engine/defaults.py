@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from vllm_tune.engine import behaviour
+from vllm_tune.engine.api_servers import api_servers
 from vllm_tune.engine.dtypes import cache_dtype, model_dtype
 from vllm_tune.engine.graphs import Graphs, captured
 from vllm_tune.engine.scenario import GPU_PLATFORMS, Scenario
@@ -141,7 +142,7 @@ def resolve(launch: Launch, scenario: Scenario) -> Effective:
         fraction=launch.fraction(FRACTION) or (1.0 if extensible else _fraction(scenario.version)),
         cache_bytes=cache_bytes,
         extensible_cache=extensible,
-        api_servers=_api_servers(launch, layout),
+        api_servers=api_servers(launch),
         tokens_in_flight=tokens * _steps_in_flight(launch, scenario.version, overlaps),
     )
 
@@ -251,17 +252,6 @@ def _model_runner(
         return 2
     is_early = not model.experts or model.architecture in behaviour.EARLY_RUNNER_V2
     return 2 if is_early and not (is_pooling or model.has_recurrent_state) else 1
-
-
-def _api_servers(launch: Launch, layout: Layout) -> int:
-    if launch.switch("headless"):
-        return 0
-    default = layout.dp
-    if launch.switch("data-parallel-external-lb") or "data-parallel-rank" in launch.flags:
-        default = 1
-    elif launch.switch("data-parallel-hybrid-lb") or "data-parallel-start-rank" in launch.flags:
-        default = launch.number("data-parallel-size-local", 1)
-    return launch.number("api-server-count", default)
 
 
 def prefill_steps(launch: Launch, effective: Effective, prompt_tokens: int) -> tuple[int, int]:

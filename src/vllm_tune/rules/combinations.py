@@ -2,11 +2,18 @@
 
 from collections.abc import Iterator
 
+from vllm_tune.engine.api_servers import (
+    API_SERVER_COUNT,
+    api_servers,
+    is_balanced_externally,
+    refusing_several,
+)
 from vllm_tune.engine.speculation import SHORTHANDS, speculative_keys
 from vllm_tune.rules.evaluation import Evaluation
 from vllm_tune.rules.finding import Problem, RuleSet
+from vllm_tune.settings.launch import Change
 from vllm_tune.settings.placeholders import is_deferred
-from vllm_tune.settings.ranks import BIND, Layout, bound_cpus, local_ranks, uses_ray
+from vllm_tune.settings.ranks import BIND, DP, Layout, bound_cpus, local_ranks, uses_ray
 
 RULES: RuleSet[Evaluation] = RuleSet("Combinations")
 # The first setting may not exceed the second.
@@ -50,10 +57,9 @@ def conflicting_flags(evaluation: Evaluation) -> Iterator[Problem]:
     """Two flags exclude each other: API servers on a headless node, two load-balancing
     modes, or an option given both alone and inside its JSON config."""
     launch = evaluation.launch
-    if launch.switch("headless") and launch.number("api-server-count"):
-        yield Problem("api-server-count", "a headless node runs no API server", "Unset it.")
-    is_external = launch.switch("data-parallel-external-lb") or "data-parallel-rank" in launch.flags
-    if is_external and launch.switch("data-parallel-hybrid-lb"):
+    if launch.switch("headless") and launch.number(API_SERVER_COUNT):
+        yield Problem(API_SERVER_COUNT, "a headless node runs no API server", "Unset it.")
+    if is_balanced_externally(launch) and launch.switch("data-parallel-hybrid-lb"):
         message = "data-parallel load balancing is both hybrid and external"
         yield Problem("data-parallel-hybrid-lb", message, "Keep one mode.")
     if "attention-backend" in launch.flags and launch.mapping("attention-config").get("backend"):
@@ -62,6 +68,30 @@ def conflicting_flags(evaluation: Evaluation) -> Iterator[Problem]:
     for flag, key in SHORTHANDS.items():
         if flag in launch.flags and key in launch.mapping("speculative-config"):
             yield Problem(flag, f"{key} is also set in speculative-config", "Keep one of them.")
+
+
+@RULES.rule("error")
+def one_api_server(evaluation: Evaluation) -> Iterator[Problem]:
+    """Adapters that are loaded at run time, and fault tolerance, need a single API server. With
+    data parallelism, vLLM starts one for each replica unless it is told otherwise."""
+    launch = evaluation.launch
+    if (setting := refusing_several(launch)) and (count := api_servers(launch)) > 1:
+        change = Change.of({API_SERVER_COUNT: 1}, f"{setting} needs a single API server")
+        yield Problem(setting, f"{change.reason}, and there are {count}", "", change=change)
+
+
+@RULES.rule("error")
+def unsupported_replicas(evaluation: Evaluation) -> Iterator[Problem]:
+    """Only a mixture of experts can be balanced externally across data-parallel ranks, and only a
+    single rank can share media tensors through `torch_shm`."""
+    launch, model = evaluation.launch, evaluation.scenario.model
+    layout = Layout.of(launch)
+    if model and not model.experts and layout.dp > 1 and is_balanced_externally(launch):
+        message = "a model with no experts cannot be balanced externally"
+        yield Problem(DP, message, "Start independent servers, with no data-parallel flags.")
+    has_media = not model or model.encoders
+    if has_media and launch.text("mm-tensor-ipc") == "torch_shm" and layout.ranks > 1:
+        yield Problem("mm-tensor-ipc", f"torch_shm does not work with {layout}", "Unset it.")
 
 
 @RULES.rule("error")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from vllm_tune.engine.api_servers import API_SERVER_COUNT, ignores_the_count, needing_one
 from vllm_tune.engine.cpu_backend import RESERVED_CORES
 from vllm_tune.engine.cpu_placement import binds_automatically
 from vllm_tune.engine.defaults import (
@@ -129,13 +130,13 @@ def _larger_graphs(evaluation: Evaluation) -> list[Change]:
 
 def _more_api_servers(evaluation: Evaluation) -> list[Change]:
     launch, scenario, effective = evaluation.launch, evaluation.scenario, evaluation.effective
-    if not effective.api_servers or launch.is_on("VLLM_ALLOW_RUNTIME_LORA_UPDATING"):
+    if not effective.api_servers or needing_one(launch) or ignores_the_count(launch):
         return []
     spare = ASSUMED_SPARE_CORES * effective.layout.dp
     if host := scenario.host:
         cores = int(min(host.cpu_quota or len(host.allowed_cpus), len(host.allowed_cpus)))
         spare = cores - effective.layout.ranks - effective.layout.dp
-    return _each("api-server-count", _doublings(effective.api_servers, min(spare, 16)))
+    return _each(API_SERVER_COUNT, _doublings(effective.api_servers, min(spare, 16)))
 
 
 def _coarser_streams(evaluation: Evaluation) -> list[Change]:

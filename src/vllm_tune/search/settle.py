@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
+from vllm_tune.engine.api_servers import API_SERVER_COUNT, api_servers, needing_one
 from vllm_tune.engine.defaults import (
     CACHE_BYTES,
     CPU_CACHE_GIB,
@@ -80,6 +81,11 @@ def _cpu_memory(evaluation: Evaluation) -> Iterable[Setting]:
 def _cpu_pipeline(evaluation: Evaluation) -> Iterator[Setting]:
     if is_unprepared_pipeline(evaluation.launch, evaluation.scenario):
         yield Setting("enforce-eager", None, "on a CPU, this release's pipelines need a warm-up")
+
+
+def _one_api_server(evaluation: Evaluation) -> Iterator[Setting]:
+    if (setting := needing_one(evaluation.launch)) and api_servers(evaluation.launch) > 1:
+        yield Setting(API_SERVER_COUNT, 1, f"{setting} needs a single API server")
 
 
 def _gpu_dtype(evaluation: Evaluation) -> Iterator[Setting]:
@@ -173,6 +179,7 @@ MENDS: tuple[Policy, ...] = (
 )
 POLICIES = (
     _context_within_model,
+    _one_api_server,
     _gpu_dtype,
     _cpu_pipeline,
     _cpu_threads,

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from vllm_tune.engine.api_servers import RUST_FRONT_END
 from vllm_tune.engine.defaults import Effective
 from vllm_tune.engine.estimate import Estimate
 from vllm_tune.engine.scenario import Scenario
@@ -115,6 +116,7 @@ def _caveats(
         "Mamba-2 layers were not measured": is_mamba,
         "Encoding images or audio is not counted": model.encoder_parameters
         and model.is_encoder_decoder,
+        "The Rust front end is taken to be as slow as Python's": launch.is_on(RUST_FRONT_END),
         "LoRA adapters are not counted": launch.switch("enable-lora"),
         "Offloaded weights are not counted": launch.flags.get("cpu-offload-gb"),
         "No quantized, expert or hybrid model was measured on a server CPU": scenario.cpu_host
