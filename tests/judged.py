@@ -7,6 +7,7 @@ from families import FAMILIES, QUANTIZATIONS, config_of
 
 from vllm_tune.engine.cpu_placement import place
 from vllm_tune.engine.scenario import Scenario
+from vllm_tune.engine.support import LATE_NEEDS, unmet_needs
 from vllm_tune.engine.weights import REPACKED_LAYER_BYTES
 from vllm_tune.hardware.accelerators import parse_gpu_option
 from vllm_tune.hardware.host import Host, NumaNode
@@ -150,6 +151,8 @@ def differences(case, answer):
         is_short = found.estimate and found.estimate.spare_bytes < 0
         is_known = errors or is_short or found.unmodelled or is_inconclusive(answer)
         return {} if is_known else {"fits": answer["refused"]}
+    if errors and not set(unmet_needs(found.scenario, found.effective)).isdisjoint(LATE_NEEDS):
+        return {}
     if errors:
         return {"refused": [f.message for f in found.errors if f.code in errors]}
     if found.unmodelled:

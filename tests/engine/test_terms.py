@@ -153,12 +153,12 @@ def test_a_class_that_cuts_its_shared_expert_does_so_across_replicas_too(explain
     assert explain(options, config_of("mla+fp8"))["fits"] is True
 
 
-def test_windows_in_blocks_that_the_cpu_kernel_does_not_take_are_no_plain_fit(explain):
+def test_windows_in_blocks_that_the_cpu_kernel_does_not_take_are_refused(explain):
     verdicts = [
         explain(f"--cpu xeon6 --set block-size={size}", FAMILIES["siglip"])["fits"]
         for size in (24, 32)
     ]
-    assert verdicts == [None, True]
+    assert verdicts == [False, True]
 
 
 @needs_shared

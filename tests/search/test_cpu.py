@@ -130,7 +130,7 @@ def test_threads(convert, options, machine, expected):
         (
             "--concurrency 32",
             llama(quantization_config={"quant_method": "awq", "bits": 4}),
-            {"flags": "avx2"},
+            {"flags": "avx2 avx512f avx512bw avx512vl avx512dq"},
             None,
         ),
         ("--concurrency 32 --set dtype=bfloat16", None, {"flags": "avx2"}, "bfloat16"),

@@ -76,6 +76,8 @@ GPT_OSS_DECODE_GRID = (0, 36, 0)
 XPU_CACHE_IS_FIXED = (0, 36, 0)
 # For a limit that was seen in this release, and not traced back.
 JUDGED = (0, 36, 0)
+# The same for the release whose CPU build we have served, and the first after it.
+SERVED, AFTER_SERVED = (0, 32, 0), (0, 33, 0)
 
 # Before RUNNER_V2_BY_DEFAULT, the only MoE models that run on V2.
 EARLY_RUNNER_V2 = ("DeepseekV2ForCausalLM", "GraniteMoeForCausalLM", "Qwen2MoeForCausalLM")

@@ -10,12 +10,14 @@ from vllm_tune.engine.defaults import Effective, resolve
 from vllm_tune.engine.pages import packs_latents
 from vllm_tune.engine.scenario import Scenario
 from vllm_tune.models.quantization import ON_LOAD
-from vllm_tune.models.shape import ModelShape, Quantization
+from vllm_tune.models.shape import ModelShape, Quantization, Recurrent
 from vllm_tune.settings.launch import Launch
 from vllm_tune.settings.release import Version
 
 # FlashAttention 2 and FlashInfer take no wider head.
 WIDEST_FLASH_HEAD = 256
+# The CPU's attention kernel is compiled for these.
+CPU_HEAD_SIZES = (32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 512)
 MXFP4_BLOCK = 32
 AITER = "VLLM_ROCM_USE_AITER"
 HALF_PRECISION_METHODS = ("fp8", "awq", "gptq", "modelopt", "mxfp4")
@@ -28,6 +30,7 @@ class Uses(enum.Enum):
     E5M2_CACHE = "an fp8_e5m2 KV cache"
     E4M3_CACHE = "a KV cache named fp8_e4m3"
     ODD_BLOCKS = "a block size that is no multiple of 16"
+    HALF_BLOCKS = "a block size that is no multiple of 32"
     FLOAT16 = "float16"
     FLOAT32 = "float32"
     MLA = "MLA"
@@ -37,6 +40,9 @@ class Uses(enum.Enum):
     BIDIRECTIONAL = "bidirectional attention"
     SINKS = "attention sinks"
     WIDE_HEADS = "heads wider than 256"
+    ODD_HEADS = "heads of this width"
+    DELTA_NET = "gated delta-net layers"
+    FP8_ON_LOAD = "FP8 on load"
     BLOCK_FP8 = "block-wise FP8 weights"
     MODELOPT_FP8 = "ModelOpt's FP8 weights"
     MXFP4_METHOD = "the mxfp4 method"
@@ -48,6 +54,10 @@ class Uses(enum.Enum):
     MXFP8 = "MXFP8 weights"
     NVFP4 = "NVFP4 weights"
     INTEGER_EXPERTS = "experts quantized to integers"
+    FP8_EXPERTS = "FP8 experts"
+    UNBLOCKED_FP8_EXPERTS = "FP8 experts with a scale for each tensor or channel"
+    ZERO_EXPERTS = "experts that compute nothing"
+    WEIGHT_ONLY_INTEGERS = "AWQ, GPTQ or 4-bit integer weights"
     ODD_BITS = "integer weights of other than 4 or 8 bits"
     BITSANDBYTES = "bitsandbytes"
     QUARK = "a Quark checkpoint"
@@ -105,8 +115,22 @@ NEEDS = (
     Need("cpu", (Uses.NVFP4,)),
     Need("cpu", (Uses.MXFP8,)),
 )
+# vLLM's own checks let these through, and it dies as it packs the weights or serves a request.
+LATE_NEEDS = (
+    Need("cpu", (Uses.HALF_BLOCKS,), since=behaviour.SERVED),
+    Need("cpu", (Uses.ODD_BLOCKS,), until=behaviour.SERVED),
+    Need("cpu", (Uses.ODD_HEADS,)),
+    Need("cpu", (Uses.ZERO_EXPERTS,)),
+    Need("cpu", (Uses.DELTA_NET, Uses.FLOAT32)),
+    Need("cpu", (Uses.DELTA_NET, Uses.FLOAT16), until=behaviour.AFTER_SERVED),
+    Need("cpu", (Uses.WEIGHT_ONLY_INTEGERS,), instructions="avx512", is_x86_only=True),
+    Need("cpu", (Uses.FP8_EXPERTS,), instructions="amx"),
+    Need("cpu", (Uses.MODELOPT_FP8,), instructions="amx", until=behaviour.AFTER_SERVED),
+    Need("cpu", (Uses.FP8_ON_LOAD,), until=behaviour.AFTER_SERVED),
+)
 # The source has a path for these, but no start and no judge has shown that it runs.
 UNCONFIRMED = {
+    "cpu": (Uses.FP8_ON_LOAD, Uses.UNBLOCKED_FP8_EXPERTS),
     "rocm": (Uses.NVFP4,),
     "xpu": (Uses.E5M2_CACHE, Uses.SPARSE_MLA, Uses.COMPRESSED_ATTENTION, Uses.INTEGER_EXPERTS),
 }
@@ -122,12 +146,12 @@ def unconfirmed(launch: Launch, scenario: Scenario) -> Iterator[str]:
             doubts.append(Uses.MXFP4)
         if used & {Uses.SPARSE_MLA, Uses.COMPRESSED_ATTENTION} and not launch.is_on(AITER):
             yield f"{AITER}: sparse attention needs it set to 1 on this GPU, and an image may do so"
-    yield from (f"{use.value}: whether this GPU has a working kernel" for use in doubts)
+    yield from (f"{use.value}: whether this device has a working kernel" for use in doubts)
 
 
 def unmet_needs(scenario: Scenario, effective: Effective) -> Iterator[Need]:
     used = set(_uses(scenario, effective))
-    for need in NEEDS:
+    for need in (*NEEDS, *LATE_NEEDS):
         applies = need.platform in (None, scenario.platform) and used.issuperset(need.uses)
         if applies and need.since <= scenario.version < need.until and not _is_met(need, scenario):
             yield need
@@ -161,6 +185,12 @@ def _uses(scenario: Scenario, effective: Effective) -> Iterator[Uses]:
         if runs_on_transformers(model, scenario.version):
             yield Uses.TRANSFORMERS
         yield from _attention_uses(model)
+        # MLA and recurrent layers choose the block size themselves.
+        is_plain = model.attention and not (model.uses_mla or model.has_recurrent_state)
+        if is_plain and effective.block_size % 32:
+            yield Uses.HALF_BLOCKS
+        if model.has_zero_experts:
+            yield Uses.ZERO_EXPERTS
         if packs_latents(scenario, effective):
             yield Uses.PACKED_LATENTS
         if effective.quantization:
@@ -181,6 +211,10 @@ def _attention_uses(model: ModelShape) -> Iterator[Uses]:
             yield Uses.SPARSE_MLA
     elif model.attention and model.head_size > WIDEST_FLASH_HEAD:
         yield Uses.WIDE_HEADS
+    elif model.attention and model.head_size not in CPU_HEAD_SIZES:
+        yield Uses.ODD_HEADS
+    if any(isinstance(cache, Recurrent) and cache.is_delta_net for cache in model.caches):
+        yield Uses.DELTA_NET
     if model.is_bidirectional:
         yield Uses.BIDIRECTIONAL
     if model.has_sinks:
@@ -198,6 +232,8 @@ def _weight_uses(model: ModelShape, quantization: Quantization) -> Iterator[Uses
         yield Uses.CACHE_SCALES
     if quantization.method in HALF_PRECISION_METHODS:
         yield Uses.HALF_PRECISION_METHOD
+    if quantization.method.startswith("fp8") and not is_stored:
+        yield Uses.FP8_ON_LOAD
     if quantization.method == "bitsandbytes":
         yield Uses.BITSANDBYTES
     if quantization.method == "quark":
@@ -210,5 +246,11 @@ def _weight_uses(model: ModelShape, quantization: Quantization) -> Iterator[Uses
         yield Uses.ODD_BITS
     if experts and experts.kind.startswith("int"):
         yield Uses.INTEGER_EXPERTS
+    if experts and experts.kind == "fp8":
+        yield Uses.FP8_EXPERTS
+        if experts.block == 1:
+            yield Uses.UNBLOCKED_FP8_EXPERTS
+    if "int4" in kinds or quantization.method in ("awq", "gptq"):
+        yield Uses.WEIGHT_ONLY_INTEGERS
     by_kind = {"mxfp4": Uses.MXFP4, "mxfp8": Uses.MXFP8, "nvfp4": Uses.NVFP4}
     yield from (use for kind, use in by_kind.items() if kind in kinds)

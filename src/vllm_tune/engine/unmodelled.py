@@ -46,7 +46,6 @@ NESTED = {
 # Exchanges between expert ranks that allocate no buffers of their own.
 PLAIN_ALL_TO_ALL = ("auto", "naive", "allgather_reducescatter")
 STATE_DTYPES = ("auto", "float32", "float16", "bfloat16")
-CPU_BLOCK = 32
 UNSET: tuple[object, ...] = (None, False, "auto", {}, [])
 
 
@@ -89,9 +88,6 @@ def _model(launch: Launch, scenario: Scenario, model: ModelShape) -> Iterator[st
         yield f"{model.architecture}: vLLM lacks the class, and may or may not run Transformers'"
     elif found is Implementation.UNKNOWN and model.architecture:
         yield f"{model.architecture}: whether vLLM {scenario.release.label} has the class"
-    has_windows = any(cache.window for cache in model.attention)
-    if scenario.platform == "cpu" and has_windows and launch.number("block-size") % CPU_BLOCK:
-        yield f"block-size: the windows' pages, where it is no multiple of {CPU_BLOCK}"
     asked = launch.text("quantization")
     if asked and not model.quantization and asked not in ON_LOAD:
         yield f"quantization: {asked}, applied as the model loads"

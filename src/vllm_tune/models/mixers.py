@@ -213,7 +213,8 @@ def recurrent(text: Fields) -> Layer:
         channels = 2 * key * text.require("linear_num_key_heads") + value * value_heads
         wide = text.get("mamba_ssm_dtype") == "float32"
         kernel = text.size("linear_conv_kernel_dim", 4)
-        state = Recurrent(channels, kernel, value_heads * key * value, wide, chunk_tokens=64)
+        elements = value_heads * key * value
+        state = Recurrent(channels, kernel, elements, wide, chunk_tokens=64, is_delta_net=True)
         return _layer(state, hidden * (channels + 2 * value_heads * (value + 1)))
     delta = text.section("linear_attn_config")
     if size := delta.size("head_dim") or text.size("linear_head_dim"):  # Kimi delta attention

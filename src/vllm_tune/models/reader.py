@@ -90,6 +90,7 @@ def _read(config: Fields, files: ModelFiles) -> ModelShape:
         ),
         mlp_size=feed_forward.mlp_size(text),
         experts=feed_forward.expert_count(text),
+        has_zero_experts=bool(text.size("zero_expert_num")),
         experts_per_token=text.size("top_k", 1),
         expert_size=text.size("expert_size"),
         least_expert_shard=feed_forward.least_expert_shard(text),

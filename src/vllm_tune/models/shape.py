@@ -36,6 +36,7 @@ class Recurrent(NamedTuple):
     group_channels: int = 0
     # Its prefill kernel can save the state only at multiples of this many tokens.
     chunk_tokens: int = 1
+    is_delta_net: bool = False
 
 
 class Layer(NamedTuple):
@@ -127,6 +128,8 @@ class ModelShape:
     draft_layers: int = 0
     # Whether each head has a learned logit that takes attention from the tokens.
     has_sinks: bool = False
+    # Whether the router may pick experts that only pass a token on.
+    has_zero_experts: bool = False
     is_pooling: bool = False
     is_bidirectional: bool = False
     is_encoder_decoder: bool = False

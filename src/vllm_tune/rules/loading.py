@@ -99,7 +99,7 @@ def _mended(evaluation: Evaluation, need: Need, message: str) -> Problem:
         wide = "bfloat16" if effective.dtype == "float32" else effective.dtype
         change = Change.of({CACHE_DTYPE: wide if is_declared else None}, message)
         return Problem(CACHE_DTYPE, message, f"Use {change.options()}", change=change)
-    if Uses.ODD_BLOCKS in need.uses:
+    if {Uses.ODD_BLOCKS, Uses.HALF_BLOCKS}.intersection(need.uses):
         change = Change.of({"block-size": None}, message)
         return Problem("block-size", message, f"Use {change.options()}", change=change)
     if {Uses.FLOAT16, Uses.FLOAT32}.intersection(need.uses) and "dtype" in launch.flags:
