@@ -23,6 +23,10 @@ unsupported-dtype:
   - "Value error, The model type 'gemma2' does not support float16. Reason: Numerical instability."
 quantization-mismatch: ["Value error, Cannot find the config file for awq"]
 no-kernel:
+  - "RuntimeError: Unsupported CPU attention configuration: head_dim=72 isa=1 kv_cache_idx=0"
+  - "AssertionError: CPU GDN attention requires BF16."
+  - "ValueError: No common block size for 16 (CPU_ATTN: [MultipleOf(32)])."
+  - "AttributeError: '_OpNamespace' '_C' object has no attribute 'cpu_gemm_wna16'"
   - "ValueError: FP8 KV cache is not supported by the Triton attention backend on NVIDIA T4"
   - "Value error, The quantization method mxfp4 is not supported for the current GPU."
 attention-backend-refused:

@@ -49,7 +49,8 @@ def _share(host: Host, nodes: list[NumaNode], servers: int) -> Host:
 
 
 def _on(source: Evaluation, host: Host) -> Evaluation:
-    return replace(source, scenario=replace(source.scenario, host=host))
+    """With no other checkpoint to try: only the single server's choice of one is verified."""
+    return replace(source, scenario=replace(source.scenario, host=host, variants={}))
 
 
 class Split(NamedTuple):
@@ -62,18 +63,22 @@ def fill_host(source: Evaluation, single: Tuning, freedom: Freedom) -> list[Tuni
     """Several servers if they gain clearly or, with no load stated, use nodes that one leaves."""
     alone, ways = Split(single.evaluation, [source]), list(host_shares(source, freedom))
     is_full = ways and _busy_nodes(alone) >= device_count(source)
-    if not (ways and _works(alone, 0)) or (is_full and not source.scenario.workload.has_load):
+    if not (ways and _works(alone.server, 0)) or (
+        is_full and not source.scenario.workload.has_load
+    ):
         return [single]
     context = min(alone.server.effective.max_model_len, wanted_context(source))
     tried = (Split(_tuned(way[-1], len(way), freedom).evaluation, way) for way in ways)
     best, least_gain = alone, Merit(alone.server).least_gain
-    for split in (split for split in tried if _works(split, context)):
+    for split in (split for split in tried if _works(split.server, context)):
         (standing, speed), held = _worth(split, source), _worth(best, source)
         if (standing, speed / (least_gain if best is alone else 1)) > held:
             best = split
-    if best is alone:
+    shares = best.shares if best is not alone else []
+    tunings = [_tuned(share, len(shares), freedom) for share in shares]
+    # Nodes may differ, so that what works on the last share fails on another.
+    if not (tunings and all(_works(tuning.evaluation, context) for tuning in tunings)):
         return [single]
-    tunings = (_tuned(share, len(best.shares), freedom) for share in best.shares)
     return [_placed(tuning, number) for number, tuning in enumerate(tunings)]
 
 
@@ -81,8 +86,7 @@ def _tuned(share: Evaluation, servers: int, freedom: Freedom) -> Tuning:
     return tune(share.under(share.scenario.workload.divided_by(servers)), freedom)
 
 
-def _works(split: Split, context: int) -> bool:
-    server = split.server
+def _works(server: Evaluation, context: int) -> bool:
     if server.errors or not Merit(server).screens:
         return False
     has_own_nodes = local_ranks(server.launch) <= device_count(server)
@@ -93,13 +97,13 @@ def _busy_nodes(split: Split) -> int:
     return len(split.shares) * local_ranks(split.server.launch)
 
 
-def _worth(split: Split, source: Evaluation) -> tuple[tuple[float, int], float]:
-    """Room, then how full an unloaded host is, then how quick a reply is under the whole load."""
+def _worth(split: Split, source: Evaluation) -> tuple[tuple[int, int], float]:
+    """Room in tenths, then how full an unloaded host is, then how quick a reply is."""
     loads = (load.divided_by(len(split.shares)) for load in judged_loads(source.scenario))
     found = (split.server.under(load).performance for load in loads)
     speed = mean_gain([1 / each.reply_ms if each else 0 for each in found])
     fullness = 0 if source.scenario.workload.has_load else _busy_nodes(split)
-    return (round(min(Merit(split.server).room, SAFE_ROOM), 1), fullness), speed
+    return (int(10 * min(Merit(split.server).room, SAFE_ROOM)), fullness), speed
 
 
 def _placed(tuning: Tuning, number: int) -> Tuning:

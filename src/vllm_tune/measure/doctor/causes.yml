@@ -164,6 +164,9 @@
     - does not support MXFP4
     - Unknown ModelOpt quant algo
     - No compressed-tensors compatible scheme
+    - Unsupported CPU attention configuration|CPU GDN attention requires|Unsupported FP8 MoE backend
+    - No common block size for
+    - has no attribute 'cpu_gemm_wna16'
     - No compiled cutlass_\w+ for
     - (requires|only supported on) .{0,40}(compute capability|device capability|SM ?\d\d)
   raised_in:
