@@ -151,8 +151,9 @@ def differences(case, answer):
         is_short = found.estimate and found.estimate.spare_bytes < 0
         is_known = errors or is_short or found.unmodelled or is_inconclusive(answer)
         return {} if is_known else {"fits": answer["refused"]}
-    if errors and not set(unmet_needs(found.scenario, found.effective)).isdisjoint(LATE_NEEDS):
-        return {}
+    unmet = set(unmet_needs(found.scenario, found.effective))
+    if unmet and unmet <= set(LATE_NEEDS):  # these fail after the judge has stopped
+        errors.discard("no-kernel")
     if errors:
         return {"refused": [f.message for f in found.errors if f.code in errors]}
     if found.unmodelled:
