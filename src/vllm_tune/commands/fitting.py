@@ -15,7 +15,7 @@ from vllm_tune.search.layouts import device_count
 from vllm_tune.search.objective import judged_loads
 from vllm_tune.search.servers import fill_host
 from vllm_tune.search.tune import TUNED_PLATFORMS, tune
-from vllm_tune.settings.launch import DEFAULT_PORT, Launch
+from vllm_tune.settings.launch import Launch
 from vllm_tune.settings.ranks import local_ranks, spans_machines
 from vllm_tune.units import figure
 
@@ -50,10 +50,12 @@ def fitted(
         # The search saw only the variant's precision. Its own config.json has the last word.
         variant = launch.apply([model])
         real = gather(variant, recipe, target._replace(model_config=None))
-        without = replace(source, scenario=replace(source.scenario, variants={}))
-        tuning = tune(source := evaluate(variant, real), freedom)
+        chosen = evaluate(variant, real)
+        tuning = tune(chosen, freedom)
         if not real.can_size_model or tuning.evaluation.errors:
-            tuning = tune(source := without, freedom)
+            chosen = replace(source, scenario=replace(source.scenario, variants={}))
+            tuning = tune(chosen, freedom)
+        source = chosen
     first, *others = fill_host(source, tuning, freedom)
     servers = [each.evaluation for each in (first, *others)]
     remarks = [*_remarks(first.evaluation, recipe, freedom.speed), *first.suggestions]
@@ -65,9 +67,7 @@ def _why_several(servers: list[Evaluation], single: Evaluation) -> str:
     before, after = single.under(load), servers[-1].under(load.divided_by(len(servers)))
     assert before.performance and after.performance
     old, new = (figure(each.reply_ms) for each in (before.performance, after.performance))
-    first, last = (
-        server.launch.number("port", DEFAULT_PORT) for server in (servers[0], servers[-1])
-    )
+    first, last = servers[0].launch.port, servers[-1].launch.port
     users = f" for {load.concurrency} users" if load.concurrency else ""
     return (
         f"vLLM cannot replicate a mixture of experts on a CPU, so {len(servers)} independent "

@@ -49,7 +49,7 @@ class SizeOptions(SourceOptions):
 @dataclasses.dataclass(frozen=True)
 class Offer:
     hardware: str
-    # GPUs, or CPU servers, in all.
+    # GPUs, or CPU machines, in all.
     count: int
     # Of vLLM. One of them spans machines if its layout is larger than one holds.
     servers: int

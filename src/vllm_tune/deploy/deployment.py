@@ -12,7 +12,7 @@ from vllm_tune.errors import CannotRunError, UsageError
 from vllm_tune.hardware.accelerators import accelerator_of, platform_of
 from vllm_tune.hardware.host import Accelerator, Host
 from vllm_tune.search.host_share import rank_cpus
-from vllm_tune.settings.launch import DEFAULT_PORT, Launch
+from vllm_tune.settings.launch import Launch
 from vllm_tune.settings.ranks import Layout, local_ranks
 from vllm_tune.settings.release import Version, format_version, known_releases
 from vllm_tune.units import GIB, MIB, ceil_div, round_up
@@ -120,10 +120,6 @@ def _platform(plan: Plan) -> str:
             f"we write no deployment files for {found.upper()}s", "Leave out --emit.", "no-emitter"
         )
     return found
-
-
-def port(launch: Launch) -> int:
-    return launch.number("port", DEFAULT_PORT)
 
 
 def scheme(launch: Launch) -> str | None:

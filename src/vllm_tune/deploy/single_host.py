@@ -55,7 +55,7 @@ def _literal(text: str) -> str:
 
 def render_compose(deployment: Deployment) -> Rendered:
     plan, process = deployment.plan, deployment.only_process("compose")
-    launch, port, image = process.launch, common.port(process.launch), choose_image(deployment)
+    launch, port, image = process.launch, process.launch.port, choose_image(deployment)
     required = {v: f"${{{v}:?set {v} first}}" for v in needed_variables(plan, process.server.name)}
     paths = named_paths(deployment, launch)
     service: dict[str, Any] = {

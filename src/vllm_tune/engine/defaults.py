@@ -17,6 +17,7 @@ from vllm_tune.units import GIB, ceil_div
 
 LENGTH, SEQS, TOKENS = "max-model-len", "max-num-seqs", "max-num-batched-tokens"
 FRACTION, CACHE_BYTES = "gpu-memory-utilization", "kv-cache-memory-bytes"
+EAGER = "enforce-eager"
 CPU_CACHE_GIB = "VLLM_CPU_KVCACHE_SPACE"
 DEFAULT_FRACTION, EARLY_FRACTION = 0.92, 0.9
 FALLBACK_LENGTH = 2048
@@ -109,7 +110,7 @@ def resolve(launch: Launch, scenario: Scenario) -> Effective:
     length = launch.number(LENGTH, model_lengths(model, scenario.version)[0] if model else 0)
     tokens, seqs = _batch(launch, scenario, length, max(item_tokens, 0 if chunked else length))
     level = launch.text("optimization-level", "2")
-    level = "0" if launch.switch("enforce-eager") else level if level.isdecimal() else "2"
+    level = "0" if launch.switch(EAGER) else level if level.isdecimal() else "2"
     has_graphs = level != "0" and scenario.platform in ("cuda", "rocm")
     dtype, cache_bytes = model_dtype(launch, scenario, is_pooling), _cache_bytes(launch, scenario)
     extensible = not cache_bytes and _is_extensible(launch, scenario)

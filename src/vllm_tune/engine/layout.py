@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from vllm_tune.engine import behaviour
 from vllm_tune.engine.architectures import lacks_pipeline
+from vllm_tune.engine.defaults import EAGER
 from vllm_tune.engine.scenario import Scenario
 from vllm_tune.models.shape import ModelShape, Recurrent
 from vllm_tune.settings.launch import Launch
@@ -80,7 +81,7 @@ def cpu_expert_problem(launch: Launch, scenario: Scenario) -> str | None:
 def is_unprepared_pipeline(launch: Launch, scenario: Scenario) -> bool:
     """On a CPU, model runner V1 makes a stage's buffers in a warm-up that eager mode skips."""
     has_runner_v1 = scenario.platform == "cpu" and scenario.version < behaviour.RUNNER_V1_REMOVED
-    return has_runner_v1 and Layout.of(launch).pp > 1 and launch.switch("enforce-eager")
+    return has_runner_v1 and Layout.of(launch).pp > 1 and launch.switch(EAGER)
 
 
 def stage_layers(layers: int, launch: Launch) -> list[range]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from vllm_tune.engine.defaults import FRACTION, LENGTH, TOKENS, model_lengths
+from vllm_tune.engine.defaults import EAGER, FRACTION, LENGTH, TOKENS, model_lengths
 from vllm_tune.engine.layout import (
     CONTEXT_RANKS,
     context_problem,
@@ -56,8 +56,8 @@ def cpu_eager_pipeline(evaluation: Evaluation) -> Iterator[Problem]:
     which runs wherever Triton's CPU back end is missing. Seen on 0.32.0."""
     if is_unprepared_pipeline(evaluation.launch, evaluation.scenario):
         message = "without Triton for CPUs, an eager pipeline dies at its first request"
-        change = Change.of({"enforce-eager": None}, message)
-        yield Problem("enforce-eager", message, "Let it compile.", change=change)
+        change = Change.of({EAGER: None}, message)
+        yield Problem(EAGER, message, "Let it compile.", change=change)
 
 
 @RULES.rule("error")

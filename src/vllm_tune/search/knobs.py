@@ -11,6 +11,7 @@ from vllm_tune.engine.cpu_placement import binds_automatically
 from vllm_tune.engine.defaults import (
     CACHE_BYTES,
     CPU_CACHE_GIB,
+    EAGER,
     FRACTION,
     LARGEST_BUDGET,
     SEQS,
@@ -25,7 +26,7 @@ from vllm_tune.settings.ranks import EP
 from vllm_tune.units import MIB, ceil_div, power_of_two_above, round_up
 from vllm_tune.workload import TYPICAL_INPUT_TOKENS
 
-EAGER, THRESHOLD = "enforce-eager", "long-prefill-token-threshold"
+THRESHOLD = "long-prefill-token-threshold"
 SMALLEST_BUDGET, WIDEST_BATCH, LARGEST_GRAPH = 128, 4096, 2048
 # A prompt cut into more steps than this spends its time on their fixed costs.
 MOST_CHUNKS = 32

@@ -16,7 +16,7 @@ from vllm_tune.search.layouts import device_count
 from vllm_tune.search.objective import SAFE_ROOM, Merit, judged_loads, mean_gain
 from vllm_tune.search.own_values import own_keys
 from vllm_tune.search.tune import Tuning, tune
-from vllm_tune.settings.launch import DEFAULT_PORT, Origin, Setting
+from vllm_tune.settings.launch import Origin, Setting
 from vllm_tune.settings.ranks import BIND, local_ranks
 
 # Two servers cannot both have what these name.
@@ -54,32 +54,34 @@ def _on(source: Evaluation, host: Host) -> Evaluation:
 
 
 class Split(NamedTuple):
-    # One of the servers, which are alike.
-    server: Evaluation
     shares: list[Evaluation]
+    # Of the last share, which stands for them all.
+    tuning: Tuning
+
+    @property
+    def server(self) -> Evaluation:
+        return self.tuning.evaluation
 
 
 def fill_host(source: Evaluation, single: Tuning, freedom: Freedom) -> list[Tuning]:
     """Several servers if they gain clearly or, with no load stated, use nodes that one leaves."""
-    alone, ways = Split(single.evaluation, [source]), list(host_shares(source, freedom))
-    is_full = ways and _busy_nodes(alone) >= device_count(source)
-    if not (ways and _works(alone.server, 0)) or (
-        is_full and not source.scenario.workload.has_load
-    ):
+    alone, ways = Split([source], single), list(host_shares(source, freedom))
+    if not (ways and _works(alone.server, 0)):
+        return [single]
+    if not source.scenario.workload.has_load and _busy_nodes(alone) >= device_count(source):
         return [single]
     context = min(alone.server.effective.max_model_len, wanted_context(source))
-    tried = (Split(_tuned(way[-1], len(way), freedom).evaluation, way) for way in ways)
-    best, least_gain = alone, Merit(alone.server).least_gain
-    for split in (split for split in tried if _works(split.server, context)):
-        (standing, speed), held = _worth(split, source), _worth(best, source)
-        if (standing, speed / (least_gain if best is alone else 1)) > held:
-            best = split
-    shares = best.shares if best is not alone else []
-    tunings = [_tuned(share, len(shares), freedom) for share in shares]
+    tried = (Split(way, _tuned(way[-1], len(way), freedom)) for way in ways)
+    standing, speed = _worth(alone, source)
+    best, to_beat = alone, (standing, speed * Merit(alone.server).least_gain)
+    for split in tried:
+        if _works(split.server, context) and (worth := _worth(split, source)) > to_beat:
+            best, to_beat = split, worth
+    others = [_tuned(share, len(best.shares), freedom) for share in best.shares[:-1]]
     # Nodes may differ, so that what works on the last share fails on another.
-    if not (tunings and all(_works(tuning.evaluation, context) for tuning in tunings)):
+    if best is alone or not all(_works(tuning.evaluation, context) for tuning in others):
         return [single]
-    return [_placed(tuning, number) for number, tuning in enumerate(tunings)]
+    return [_placed(tuning, number) for number, tuning in enumerate([*others, best.tuning])]
 
 
 def _tuned(share: Evaluation, servers: int, freedom: Freedom) -> Tuning:
@@ -108,7 +110,7 @@ def _worth(split: Split, source: Evaluation) -> tuple[tuple[int, int], float]:
 
 def _placed(tuning: Tuning, number: int) -> Tuning:
     evaluation = tuning.evaluation.changed(held_to_share(tuning.evaluation))
-    launch, first = evaluation.launch, evaluation.launch.number("port", DEFAULT_PORT)
+    launch, first = evaluation.launch, evaluation.launch.port
     if number:
         origin = max(launch.origin("port"), Origin.POLICY)
         port = Setting("port", first + number, f"the first server has port {first}", origin)

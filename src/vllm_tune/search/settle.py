@@ -10,6 +10,7 @@ from vllm_tune.engine.defaults import (
     CACHE_BYTES,
     CPU_CACHE_GIB,
     DEFAULT_FRACTION,
+    EAGER,
     FRACTION,
     LENGTH,
     SEQS,
@@ -80,7 +81,7 @@ def _cpu_memory(evaluation: Evaluation) -> Iterable[Setting]:
 
 def _cpu_pipeline(evaluation: Evaluation) -> Iterator[Setting]:
     if is_unprepared_pipeline(evaluation.launch, evaluation.scenario):
-        yield Setting("enforce-eager", None, "on a CPU, this release's pipelines need a warm-up")
+        yield Setting(EAGER, None, "on a CPU, this release's pipelines need a warm-up")
 
 
 def _one_api_server(evaluation: Evaluation) -> Iterator[Setting]:

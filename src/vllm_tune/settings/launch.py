@@ -140,6 +140,10 @@ class Launch:
         """The settings that are not as the source gave them."""
         return {setting.key: setting for setting in self.settings if setting.origin > Origin.OWN}
 
+    @property
+    def port(self) -> int:
+        return self.number("port", DEFAULT_PORT)
+
     def apply(self, changes: Iterable[Setting]) -> "Launch":
         """Make each change, unless a stronger origin has already decided its key."""
         settings = {(s.is_variable, s.key): s for s in self.settings}

@@ -93,8 +93,8 @@ def container(deployment: Deployment, role: Role, processes: list[Process]) -> O
         "lifecycle": {"preStop": {"exec": {"command": ["sleep", str(_wait_seconds(launch))]}}},
     }
     if not launch.switch("headless"):
-        spec["ports"] = [{"name": "http", "containerPort": common.port(launch)}]
-        spec |= probes(common.port(launch), common.scheme(launch), deployment.start_seconds)
+        spec["ports"] = [{"name": "http", "containerPort": launch.port}]
+        spec |= probes(launch.port, common.scheme(launch), deployment.start_seconds)
     if deployment.platform == "cpu":  # to bind memory to a NUMA node
         spec["securityContext"] = {"capabilities": {"add": ["SYS_NICE"]}}
     return spec

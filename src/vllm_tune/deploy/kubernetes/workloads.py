@@ -126,7 +126,7 @@ def _server_pod(
     if not launch.switch("headless") and (scheme := common.scheme(launch)):
         scrape = {
             "scrape": "true",
-            "port": common.port(launch),
+            "port": launch.port,
             "path": "/metrics",
             "scheme": scheme,
         }
@@ -201,7 +201,7 @@ def _services(deployment: Deployment, role: Role) -> Iterator[Object]:
     serving = [
         i for i, process in enumerate(role.processes) if not process.launch.switch("headless")
     ]
-    selector, port = {NAME_LABEL: role.name}, common.port(role.processes[0].launch)
+    selector, port = {NAME_LABEL: role.name}, role.processes[0].launch.port
     if role.spans_nodes and (len(serving) == 1 or deployment.plan.recipe.router):
         for index in serving:
             yield _service(role.service(index), {**selector, WORKER_INDEX: str(index)}, port)

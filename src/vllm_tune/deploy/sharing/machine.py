@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Sequence
 
-from vllm_tune.deploy.deployment import port
 from vllm_tune.deploy.plan import Plan
 from vllm_tune.deploy.sharing.cpus import divide_cpus
 from vllm_tune.deploy.sharing.gpus import divide_gpus
@@ -33,7 +32,7 @@ def _with_own_ports(plans: dict[str, Plan]) -> dict[str, Plan]:
     launches = {name: plan.processes[0].launch for name, plan in plans.items()}
     moved = {}
     for name in sorted(plans, key=lambda name: -launches[name].origin("port")):
-        wanted = port(launches[name])
+        wanted = launches[name].port
         free = next(number for number in itertools.count(wanted) if number not in owners)
         if free != wanted and launches[name].is_pinned("port"):
             raise refusal(f"{owners[wanted]} and {name} both set port {wanted}")

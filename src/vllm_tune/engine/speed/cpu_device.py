@@ -15,7 +15,8 @@ from vllm_tune.hardware.gpu_speeds import NETWORK, Link, all_reduce
 from vllm_tune.hardware.host import Host, NumaNode
 from vllm_tune.hardware.processors import Processor, processor_of
 from vllm_tune.settings.launch import Launch
-from vllm_tune.settings.ranks import BIND, bound_cpus, local_ranks
+from vllm_tune.settings.ranks import BIND, DP, bound_cpus, local_ranks
+from vllm_tune.units import ceil_div
 
 # The all-reduce through shared memory. Every measured group crossed sockets; one that stays
 # within a socket is assumed to gain what local memory gains over remote.
@@ -79,9 +80,9 @@ def _automatic_cpus(launch: Launch, host: Host, nodes: list[NumaNode]) -> list[t
         cores, each = sorted(host.allowed_cores), len(host.allowed_cores) // len(nodes)
         groups = [cores[each * rank : each * (rank + 1)] for rank in range(len(nodes))]
     # Each replica reserves for itself.
-    width = max(len(nodes) // launch.number("data-parallel-size", 1), 1)
+    width = max(len(nodes) // launch.number(DP, 1), 1)
     stated = launch.env.get(RESERVED_CORES, "")
-    reserved = -(-int(stated) // width) if stated.isdecimal() else 1
+    reserved = ceil_div(int(stated), width) if stated.isdecimal() else 1
     return [tuple(cores[: len(cores) - reserved] or cores) for cores in groups]
 
 

@@ -103,11 +103,7 @@ def _caveats(
     model, method = scenario.model, effective.speculation.method
     assert model
     is_plain = not (effective.quantization or model.experts or model.has_recurrent_state)
-    is_mamba = any(
-        isinstance(cache, Recurrent) and cache.groups
-        for layer in model.layers
-        for cache in layer.caches
-    )
+    is_mamba = any(isinstance(cache, Recurrent) and cache.groups for cache in model.caches)
     notes = {
         "Pipeline parallelism was not measured": effective.layout.pp > 1,
         f"It is predicted as a {role} server, a role that was not measured": role,

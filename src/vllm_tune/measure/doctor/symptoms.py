@@ -6,13 +6,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from vllm_tune.engine.cpu_placement import place
+from vllm_tune.engine.defaults import EAGER
 from vllm_tune.measure.doctor.metrics import Observation
 from vllm_tune.rules.evaluation import Evaluation
 from vllm_tune.rules.finding import Finding
 from vllm_tune.settings.launch import Change
 from vllm_tune.settings.ranks import BIND, bound_cpus
 
-EAGER = "enforce-eager"
 POOR_ACCEPTANCE = 0.3
 # Slower than predicted by this factor, beyond the prediction's own error.
 FAR_SLOWER = 1.5
